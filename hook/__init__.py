@@ -1,0 +1,6 @@
+"""gpuhook's implementation. Every name in this package is internal.
+
+The public interface is the programs: their flags, settings, exit codes and JSON output.
+"""
+
+__version__ = "0.1.0"

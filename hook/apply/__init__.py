@@ -1,0 +1,1 @@
+"""Carrying a plan out. Nothing here decides what a container gets."""

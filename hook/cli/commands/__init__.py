@@ -1,0 +1,1 @@
+"""A module for each command of `gpuhook`, named after it, with a click command `command`."""

@@ -1,0 +1,38 @@
+"""The `gpuhook` command group."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+
+import click
+
+from hook import __version__
+from hook.cli import commands
+from hook.cli.running import run
+
+
+class LazyGroup(click.Group):
+    """Imports only the command that is run."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
+        return command
+
+
+@click.group("gpuhook", cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="gpuhook", message="%(prog)s %(version)s")
+@click.option("--config", metavar="FILE", default="", help="Use this config.toml.")
+@click.pass_context
+def gpuhook(context: click.Context, config: str) -> None:
+    """Put NVIDIA GPUs into Linux containers, and keep them there."""
+    context.meta["config"] = config
+
+
+def main(args: list[str]) -> int:
+    return run(gpuhook, args)

@@ -1,0 +1,61 @@
+"""Finding config.toml and loading it. A start reads the parsed form, kept under /run."""
+
+from __future__ import annotations
+
+import os
+
+from hook import __version__, files, jsonio, places
+from hook.config.settings import Config
+from hook.errors import ConfigError
+
+__all__ = ["Config", "find", "last_good", "load"]
+
+PATH_VARIABLE = "NVIDIA_CTK_CONFIG_FILE_PATH"
+FILE_NAMES = ("gpuhook/config.toml", "nvidia-container-runtime/config.toml")
+SIZE_LIMIT = files.MIB // 16
+_CACHE = "config.json"
+_CACHE_FORMAT = 1
+
+
+def find(named: str = "") -> str:
+    """The file in force, or "" when there is none. launcher/shortcut.c follows this order."""
+    named = named or os.environ.get(PATH_VARIABLE, "")
+    if named:
+        return named
+    personal = os.environ.get("XDG_CONFIG_HOME", "")
+    for directory in (personal, "/etc") if personal.startswith("/") else ("/etc",):
+        for name in FILE_NAMES:
+            # A dangling link is a fault to report: its target may have restricted access.
+            if os.path.lexists(f"{directory}/{name}"):
+                return f"{directory}/{name}"
+    return ""
+
+
+def load(named: str = "") -> Config:
+    path = find(named)
+    if not path:
+        return Config()
+    try:
+        data = files.read(path, SIZE_LIMIT)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}; mend or remove it") from None
+    source = [__version__, path, data.decode(errors="surrogateescape")]
+    cached = files.read_document(f"{places.run_dir()}/{_CACHE}", _CACHE_FORMAT) or {}
+    if cached.get("source") == source and isinstance(cached.get("settings"), dict):
+        return Config(path, **cached["settings"])
+
+    from hook.config import parse, shortcut
+
+    settings = parse.parse(data, path)
+    config = Config(path, **settings)
+    places.remember(shortcut.FILE_NAME, shortcut.encode(config, data))
+    document = {"format": _CACHE_FORMAT, "source": source, "settings": settings}
+    places.remember(_CACHE, jsonio.dumps(document))
+    return config
+
+
+def last_good() -> Config:
+    """For work that needs no GPU while the file is broken: the shim must keep its runtime."""
+    cached = files.read_document(f"{places.run_dir()}/{_CACHE}", _CACHE_FORMAT) or {}
+    settings = cached.get("settings")
+    return Config(**settings) if isinstance(settings, dict) else Config()

@@ -1,0 +1,48 @@
+"""The settings that gpuhook acts on, with their defaults. `schema` says where each comes from."""
+
+from __future__ import annotations
+
+from hook.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+CAPABILITIES = ("compute", "compat32", "graphics", "utility", "video", "display", "ngx")
+
+
+class Config(Record):
+    path: str = ""
+    warnings: Sequence[str] = ()
+
+    disable_require: bool = False
+    swarm_resource: Sequence[str] = ()
+    accept_envvar_unprivileged: bool = True
+    accept_volume_mounts: bool = False
+    supported_capabilities: Sequence[str] = CAPABILITIES
+
+    root: str = ""
+    ldcache: str = "/etc/ld.so.cache"
+    load_kmods: bool = True
+    no_cgroups: bool = False
+    user: str = ""
+    hook_log: str = ""
+
+    runtimes: Sequence[str] = ("runc", "crun")
+    runtime_log: str = ""
+    cuda_compat_mode: str = "ldconfig"
+
+    disable_cuda_compat: bool = False
+    disable_imex_channel_creation: bool = False
+    ignore_imex_channel_requests: bool = False
+    no_additional_gids: bool = False
+
+    store: str = "/var/lib/gpuhook/store"
+    dev_root: str = ""
+    enforce_capabilities: bool = False
+    guard_cgroup: bool = True
+    on_unavailable: str = "fail"
+    wait_seconds: float = 60
+    nvml_attempts: int = 5
+    nvml_deadline_seconds: float = 10
+    nvml_give_up_seconds: float = 120

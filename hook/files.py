@@ -1,0 +1,146 @@
+"""Reading and writing the host's own files. Files of an image go through `hook.image.root`."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from hook import jsonio
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+MIB = 1 << 20
+_CHUNK = 1 << 16
+
+
+class Descriptor(int):
+    """A file descriptor that `with` closes."""
+
+    def __enter__(self) -> Descriptor:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self)
+
+
+class Umask:
+    """Modes mean what they say inside this block, whatever umask the engine gave us."""
+
+    def __enter__(self) -> None:
+        self._previous = os.umask(0)
+
+    def __exit__(self, *_: object) -> None:
+        os.umask(self._previous)
+
+
+def read_all(fd: int, name: str, limit: int) -> bytes:
+    chunks = []
+    size = 0
+    while chunk := os.read(fd, _CHUNK):
+        size += len(chunk)
+        if size > limit:
+            raise too_large(name, limit)
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def too_large(name: str, limit: int) -> OSError:
+    return OSError(errno.EFBIG, f"larger than the limit of {limit / MIB:g} MiB", name)
+
+
+def read(path: str, limit: int = 16 * MIB) -> bytes:
+    # O_NONBLOCK: a FIFO in a file's place reads as empty, where it would hang.
+    with Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)) as fd:
+        try:
+            return read_all(fd, path, limit)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, path) from None
+
+
+def read_text(path: str) -> str:
+    """A kernel file's text, or "" when it is not there or cannot be read."""
+    try:
+        return os.fsdecode(read(path))
+    except OSError:
+        return ""
+
+
+def read_document(path: str, version: int) -> dict[str, Any] | None:
+    """A JSON file of ours, or None when it is missing, damaged or in another format."""
+    try:
+        document = jsonio.loads(read(path))
+    except (OSError, ValueError):
+        return None
+    return document if isinstance(document, dict) and document.get("format") == version else None
+
+
+def list_directory(path: str) -> list[str]:
+    try:
+        return sorted(os.listdir(path))
+    except OSError:
+        return []
+
+
+def write_all(fd: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(fd, data) :]
+
+
+def write_atomic(
+    path: str,
+    data: bytes,
+    mode: int = 0o644,
+    owner: tuple[int, int] | None = None,
+    durable: bool = False,
+) -> None:
+    """Readers see the old file or the new one. `durable` makes that hold after a power cut."""
+    directory, name = os.path.split(path)
+    temporary = os.path.join(directory, f".{name}.{os.urandom(4).hex()}.tmp")
+    try:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        with Descriptor(os.open(temporary, flags, 0o600)) as fd:
+            if owner is not None:
+                os.fchown(fd, *owner)
+            os.fchmod(fd, mode)
+            write_all(fd, data)
+            if durable:
+                os.fsync(fd)
+        os.rename(temporary, path)
+    except OSError as error:
+        remove(temporary)
+        raise OSError(error.errno, error.strerror, path) from None
+
+
+def remove(path: str) -> None:
+    try:
+        os.unlink(path)
+    except OSError:
+        pass
+
+
+def make_directories(path: str) -> None:
+    """Like `mkdir -p`, with every new level open to a container's users."""
+    if os.path.isdir(path):
+        return
+    make_directories(os.path.dirname(os.path.abspath(path)))
+    try:
+        with Umask():
+            os.mkdir(path, 0o755)
+    except FileExistsError:
+        if not os.path.isdir(path):
+            raise
+
+
+def lock(path: str, wait: bool = True) -> Descriptor:
+    """Take an exclusive lock, which ends with its holder. Raises BlockingIOError if not `wait`."""
+    import fcntl
+
+    fd = Descriptor(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError:
+        os.close(fd)
+        raise
+    return fd

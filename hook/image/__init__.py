@@ -1,0 +1,1 @@
+"""Reading and writing a root filesystem that cannot be trusted."""
