@@ -1,0 +1,1 @@
+"""A throwaway machine with a simulated NVIDIA driver. See docs/lab.md."""
