@@ -1,0 +1,1 @@
+"""Kubernetes: the API server, eviction, and gpuhook's own place on a node."""

@@ -1,0 +1,170 @@
+"""gpuhook's hold on a node: a cordon, and pauses of the GPU Operator's DaemonSets.
+
+A change and the annotation that records it are one patch, conditional on the node being as it was
+read. So whatever becomes of this process, the node itself says what there is to undo.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hook import log
+from hook.kube.api import Api, Call, Json, KubeError, Refusal
+
+ANNOTATION = "gpuhook/cordon"
+FORMAT = 1
+FIELD_MANAGER = "gpuhook"
+# The operator leaves a label with this value alone, and its own driver manager restores it.
+PAUSED = "paused-for-driver-upgrade"
+OPERAND_PREFIX = "nvidia.com/gpu.deploy."
+CONFLICT_PAUSE_SECONDS = 0.05
+
+
+class Mark(NamedTuple):
+    cordoned: bool = False
+    paused: tuple[str, ...] = ()
+    since: str = ""
+
+    def encode(self) -> str:
+        return json.dumps({"format": FORMAT, **self._asdict()})
+
+
+def parse_mark(text: str) -> Mark | None:
+    """None for what this release did not write, which is then not its to undo."""
+    try:
+        fields = json.loads(text)
+        mark = Mark(fields["cordoned"] is True, tuple(fields["paused"]), str(fields["since"]))
+        known = fields["format"] == FORMAT
+        return (
+            mark if known and all(key.startswith(OPERAND_PREFIX) for key in mark.paused) else None
+        )
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+def mark_of(node: Json) -> Mark | None:
+    return parse_mark(node["metadata"].get("annotations", {}).get(ANNOTATION, ""))
+
+
+def is_ours(node: Json) -> bool:
+    """Someone may have lifted our cordon and set theirs: the server knows who wrote the field."""
+    mark = mark_of(node)
+    writers = {
+        entry.get("manager")
+        for entry in node["metadata"].get("managedFields", [])
+        if "f:unschedulable" in entry.get("fieldsV1", {}).get("f:spec", {})
+    }
+    return bool(mark and mark.cordoned and _is_cordoned(node) and writers <= {FIELD_MANAGER})
+
+
+def _is_cordoned(node: Json) -> bool:
+    return bool(node.get("spec", {}).get("unschedulable"))
+
+
+class Cordon:
+    def __init__(self, api: Api, node: str) -> None:
+        self._api = api
+        self._node = node
+        # Whether the node may bear a change of ours.
+        self.touched = False
+        # The node's version under a patch that got no answer, and so may yet be applied.
+        self._in_doubt = ""
+
+    def set(self, deadline: float) -> bool:
+        """True if the cordon is ours, False if someone else's was there."""
+
+        def change(node: Json) -> Json | None:
+            if _is_cordoned(node):
+                return None
+            mark = (mark_of(node) or Mark())._replace(cordoned=True, since=log.timestamp())
+            return {
+                "metadata": {"annotations": {ANNOTATION: mark.encode()}},
+                "spec": {"unschedulable": True},
+            }
+
+        return is_ours(self._update(change, deadline))
+
+    def pause(self, label: str, deadline: float) -> None:
+        """Keep the operator's DaemonSet that selects on `label` off this node."""
+
+        def change(node: Json) -> Json | None:
+            if node["metadata"].get("labels", {}).get(label) != "true":
+                return None
+            mark = mark_of(node) or Mark(since=log.timestamp())
+            mark = mark._replace(paused=tuple(sorted({*mark.paused, label})))
+            annotations = {ANNOTATION: mark.encode()}
+            return {"metadata": {"annotations": annotations, "labels": {label: PAUSED}}}
+
+        self._update(change, deadline)
+
+    def lift(self, deadline: float, retry: bool = True) -> Mark:
+        """Undo what this run or an earlier one did, and return what that was."""
+        undone = Mark()
+
+        def change(node: Json) -> Json | None:
+            nonlocal undone
+            mark = mark_of(node)
+            if mark is None:
+                if node["metadata"]["resourceVersion"] != self._in_doubt:
+                    return None
+                # Any write moves the version on, and so voids the patch that is still on its way.
+                return {"metadata": {"annotations": {ANNOTATION: Mark().encode()}}}
+            labels = node["metadata"].get("labels", {})
+            paused = tuple(label for label in mark.paused if labels.get(label) == PAUSED)
+            undone = Mark(is_ours(node), paused, mark.since)
+            metadata: Json = {"annotations": {ANNOTATION: None}}
+            if paused:
+                metadata["labels"] = dict.fromkeys(paused, "true")
+            return {
+                "metadata": metadata,
+                "spec": {"unschedulable": None} if undone.cordoned else {},
+            }
+
+        self._update(change, deadline, retry)
+        self.touched = False
+        return undone
+
+    def _update(
+        self, change: Callable[[Json], Json | None], deadline: float, retry: bool = True
+    ) -> Json:
+        """Patch the node until `change` has nothing more to ask, and return it."""
+        node = self._read(deadline, retry)
+        self.touched |= mark_of(node) is not None
+        while (patch := change(node)) is not None:
+            version = node["metadata"]["resourceVersion"]
+            patch["metadata"]["resourceVersion"] = version
+            query = {"fieldManager": FIELD_MANAGER}
+            call = Call("patch", "nodes", self._node, body=patch, query=query)
+            before = self.touched, self._in_doubt
+            self.touched, self._in_doubt = True, version
+            try:
+                node = self._api.send(call, deadline, retry)
+            except Refusal as refusal:
+                if refusal.code != 409:
+                    # Unless an earlier attempt of this call went unanswered, nothing was changed.
+                    self.touched, self._in_doubt = (True, version) if refusal.retried else before
+                    raise
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(CONFLICT_PAUSE_SECONDS)
+                node = self._read(deadline, retry)
+            else:
+                if node["metadata"]["resourceVersion"] == version:
+                    raise KubeError(
+                        f"the API server accepted a patch of node {self._node} and changed "
+                        "nothing; look for an admission webhook that undoes it"
+                    )
+        return node
+
+    def _read(self, deadline: float, retry: bool) -> Json:
+        try:
+            return self._api.send(Call("get", "nodes", self._node), deadline, retry)
+        except Refusal as refusal:
+            if refusal.code == 404:
+                raise KubeError(
+                    f"the cluster at {self._api.server} has no node {self._node}; correct NODE_NAME"
+                ) from None
+            raise

@@ -1,0 +1,237 @@
+"""Freeing the driver of pods: the Kubernetes half of `gpuhook driver prepare --evict`."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Callable
+from functools import cached_property
+from types import FrameType, TracebackType
+from typing import Any
+
+from hook.errors import GpuhookError, describe
+from hook.kube import events, identity, pods
+from hook.kube.api import Api, KubeError
+from hook.kube.cordon import ANNOTATION, Cordon, Mark
+from hook.kube.pods import Pod
+
+POLL_SECONDS = 1.0
+BUDGET_POLL_SECONDS = 3.0
+REMINDER_SECONDS = 30.0
+# For the kubelet to stop the processes of a pod that was deleted by force.
+FORCE_SECONDS = 10.0
+# Within the 30 s that a pod has between SIGTERM and SIGKILL.
+LIFT_SECONDS = 15.0
+# For what must not hold up the work: a look for an old cordon, or an Event.
+GLANCE_SECONDS = 2.0
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+class Eviction:
+    """Leaving the block lifts our cordon, however it is left. Use it in the main thread."""
+
+    def __init__(self, timeout: float, force: bool, report: Callable[[str], None]) -> None:
+        self._timeout = timeout
+        self._force = force
+        self._report = report
+        self._cordon: Cordon | None = None
+        self._handlers: dict[int, Any] = {}
+        self._evicted: dict[str, Pod] = {}
+        self._refused: dict[str, tuple[float, str]] = {}
+        self._reported: dict[str, tuple[float, str]] = {}
+
+    def __enter__(self) -> Eviction:
+        return self
+
+    def __exit__(
+        self, _: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        for number in self._handlers:
+            signal.signal(number, signal.SIG_IGN)
+        try:
+            if self._cordon and self._cordon.touched:
+                self._lift(self._cordon, error)
+        finally:
+            for number, handler in self._handlers.items():
+                signal.signal(number, handler)
+
+    def lift_stale_cordon(self) -> None:
+        """Undo what a run that crashed left behind. Never fails, and never retries."""
+        try:
+            deadline = time.monotonic() + GLANCE_SECONDS
+            self._announce(Cordon(self._api, self._node).lift(deadline, retry=False))
+        except GpuhookError as error:
+            self._report(
+                f"could not look for a cordon left by an earlier run ({describe(error)}). "
+                f"If the node is cordoned and has the annotation {ANNOTATION}, run this again "
+                "or use `kubectl uncordon`"
+            )
+
+    def evict(self, find_holder_pod_uids: Callable[[], set[str]]) -> list[str]:
+        """Evict the holders, and return them as "namespace/name" once none holds the driver.
+
+        With force, what still holds it at the deadline is deleted. Processes that outlive even
+        their pod are then the caller's to kill.
+        """
+        deadline = time.monotonic() + self._timeout
+        self._cordon = cordon = self._cordon or Cordon(self._api, self._node)
+        self._catch_signals()
+        cordoned = False
+        while uids := find_holder_pod_uids():
+            known = pods.on_node(self._api, self._node, deadline)
+            holders = [known[uid] for uid in sorted(uids) if uid in known]
+            self._require_evictable(holders)
+            if holders and not cordoned:
+                self._set(cordon, holders, deadline)
+                cordoned = True
+            waits = self._press(cordon, holders, known, deadline)
+            for uid in sorted(uids - known.keys()):
+                name = str(self._evicted.get(uid, f"with UID {uid}"))
+                waits[name] = f"node {self._node} has no such pod, but its processes still run"
+            self._show(waits)
+            time.sleep(max(0, min(POLL_SECONDS, deadline - time.monotonic())))
+            if time.monotonic() >= deadline and (uids := find_holder_pod_uids()):
+                if not self._force:
+                    raise self._gave_up(waits)
+                self._delete(cordon, uids, find_holder_pod_uids)
+                break
+        if not cordon.touched and not cordoned:
+            self.lift_stale_cordon()
+        return sorted({str(pod) for pod in self._evicted.values()})
+
+    @cached_property
+    def _node(self) -> str:
+        return identity.node_name()
+
+    @cached_property
+    def _api(self) -> Api:
+        return Api(self._report)
+
+    def _catch_signals(self) -> None:
+        def stop(number: int, _: FrameType | None) -> None:
+            for caught in _STOP_SIGNALS:
+                signal.signal(caught, signal.SIG_IGN)
+            raise KubeError(f"stopped by {signal.Signals(number).name}; run this again to go on")
+
+        for number in _STOP_SIGNALS:
+            self._handlers.setdefault(number, signal.signal(number, stop))
+
+    def _require_evictable(self, holders: list[Pod]) -> None:
+        """Evicting the others would be for nothing, so this comes first."""
+        for pod in holders:
+            if pod.static:
+                raise KubeError(
+                    f"the static pod {pod} holds the driver, and no eviction can stop it; move its "
+                    "manifest out of the kubelet's directory, and run this again"
+                )
+            if pod.uid == identity.own_pod_uid():
+                raise KubeError(
+                    f"this very pod, {pod}, holds the driver; run gpuhook in an init container, "
+                    "ahead of the containers that use the GPU"
+                )
+
+    def _set(self, cordon: Cordon, holders: list[Pod], deadline: float) -> None:
+        if not cordon.set(deadline):
+            self._report(f"node {self._node} was cordoned by someone else, and will stay so")
+            return
+        self._report(f"cordoned node {self._node}")
+        names = ", ".join(map(str, holders))
+        self._post("GPUDriverCordoned", f"cordoned, to evict what holds the GPU driver: {names}")
+
+    def _press(
+        self, cordon: Cordon, holders: list[Pod], known: dict[str, Pod], deadline: float
+    ) -> dict[str, str]:
+        """Evict the holders that can go now. Returns what each is waited for."""
+        waits = {}
+        # A DaemonSet replaces its pod on a cordoned node too, and the device plugin should serve
+        # for as long as workloads do. So these go last.
+        workloads_remain = any(not pod.daemon for pod in holders)
+        for pod in holders:
+            if pod.terminating:
+                wait = f"it is terminating, with a grace period of {pod.grace_seconds} s"
+            elif pod.daemon and workloads_remain:
+                wait = "it belongs to a DaemonSet, and is evicted after the others"
+            else:
+                wait = self._evict_one(pod, deadline)
+            if not wait or pod.terminating:
+                self._keep_away(cordon, pod, known, deadline)
+            waits[str(pod)] = wait or "it was evicted"
+        return waits
+
+    def _evict_one(self, pod: Pod, deadline: float) -> str:
+        next_try, obstacle = self._refused.get(pod.uid, (0, ""))
+        if time.monotonic() < next_try:
+            return obstacle
+        if obstacle := pods.evict(self._api, pod, deadline):
+            self._refused[pod.uid] = time.monotonic() + BUDGET_POLL_SECONDS, obstacle
+        else:
+            self._evicted[pod.uid] = pod
+        return obstacle
+
+    def _keep_away(self, cordon: Cordon, pod: Pod, known: dict[str, Pod], deadline: float) -> None:
+        """Pause an operator's DaemonSet, unless that would also remove a pod not yet evicted."""
+        if not pod.daemon:
+            return
+        staying = [
+            other
+            for other in known.values()
+            if not (other.terminating or other.finished or other.uid in self._evicted)
+        ]
+        for label in sorted(pod.operand_labels):
+            if not any(label in other.operand_labels for other in staying):
+                cordon.pause(label, deadline)
+
+    def _delete(
+        self, cordon: Cordon, uids: set[str], find_holder_pod_uids: Callable[[], set[str]]
+    ) -> None:
+        deadline = time.monotonic() + FORCE_SECONDS
+        known = pods.on_node(self._api, self._node, deadline)
+        holders = [known[uid] for uid in sorted(uids) if uid in known]
+        self._require_evictable(holders)
+        for pod in holders:
+            pods.delete_now(self._api, pod, deadline)
+            self._evicted[pod.uid] = pod
+            self._keep_away(cordon, pod, known, deadline)
+            self._report(f"deleted pod {pod} by force")
+            self._post("GPUDriverForcedPod", f"deleted pod {pod} by force", warning=True)
+        while find_holder_pod_uids() and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS / 4)
+
+    def _show(self, waits: dict[str, str]) -> None:
+        for name, wait in waits.items():
+            reminder, shown = self._reported.get(name, (0, ""))
+            if wait != shown or time.monotonic() >= reminder:
+                self._report(f"waiting for pod {name}: {wait}")
+                self._reported[name] = time.monotonic() + REMINDER_SECONDS, wait
+
+    def _gave_up(self, waits: dict[str, str]) -> KubeError:
+        reasons = "; ".join(f"pod {name}: {wait}" for name, wait in waits.items())
+        message = f"the driver is still held after {self._timeout:g} s. {reasons}"
+        self._post("GPUDriverEvictionFailed", message, warning=True)
+        return KubeError(f"{message}. Raise --timeout, or add --force to delete what is stuck")
+
+    def _lift(self, cordon: Cordon, earlier: BaseException | None) -> None:
+        try:
+            self._announce(cordon.lift(time.monotonic() + LIFT_SECONDS))
+        except GpuhookError as error:
+            message = (
+                f"node {self._node} may still be cordoned ({describe(error)}). The next run with "
+                f"--evict lifts the cordon; so does `kubectl uncordon {self._node}`"
+            )
+            if earlier is None:
+                raise KubeError(message) from None
+            self._report(message)
+
+    def _announce(self, undone: Mark) -> None:
+        if undone.cordoned:
+            self._report(f"uncordoned node {self._node}")
+            self._post("GPUDriverUncordoned", f"lifted the cordon set at {undone.since}")
+        for label in undone.paused:
+            self._report(f"restored the node label {label}")
+
+    def _post(self, reason: str, message: str, warning: bool = False) -> None:
+        deadline = time.monotonic() + GLANCE_SECONDS
+        try:
+            events.post(self._api, self._node, reason, message, warning, deadline, retry=False)
+        except KubeError:
+            pass  # It has been reported already, and the operator's account may not post Events.

@@ -1,0 +1,86 @@
+"""The pods of one node, and the two ways to remove one."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hook.kube.api import Api, Call, Json, Refusal
+from hook.kube.cordon import OPERAND_PREFIX
+
+_MIRROR = "kubernetes.io/config.mirror"
+_GONE = (404, 409)  # 409: the name now belongs to another pod.
+
+
+class Pod(NamedTuple):
+    namespace: str
+    name: str
+    # As the node's cgroups have it. For a static pod this is not the API object's.
+    uid: str
+    static: bool
+    daemon: bool
+    terminating: bool
+    finished: bool
+    grace_seconds: int
+    # The GPU Operator's node labels that keep this pod here.
+    operand_labels: frozenset[str]
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+def on_node(api: Api, node: str, deadline: float) -> dict[str, Pod]:
+    call = Call("list", "pods", query={"fieldSelector": f"spec.nodeName={node}"})
+    pods = map(_pod, api.send(call, deadline).get("items") or [])
+    return {pod.uid: pod for pod in pods}
+
+
+def _pod(item: Json) -> Pod:
+    metadata = item["metadata"]
+    mirrored = metadata.get("annotations", {}).get(_MIRROR)
+    selector = item["spec"].get("nodeSelector", {})
+    return Pod(
+        namespace=metadata["namespace"],
+        name=metadata["name"],
+        uid=mirrored or metadata["uid"],
+        static=mirrored is not None,
+        daemon=any(owner["kind"] == "DaemonSet" for owner in metadata.get("ownerReferences", [])),
+        terminating="deletionTimestamp" in metadata,
+        finished=item.get("status", {}).get("phase") in ("Succeeded", "Failed"),
+        grace_seconds=metadata.get("deletionGracePeriodSeconds", 0),
+        operand_labels=frozenset(
+            key for key in selector if key.startswith(OPERAND_PREFIX) and selector[key] == "true"
+        ),
+    )
+
+
+def evict(api: Api, pod: Pod, deadline: float) -> str:
+    """Returns "" once the pod is on its way, or else what stands in the way for now."""
+    body = {
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.name, "namespace": pod.namespace},
+        "deleteOptions": {"preconditions": {"uid": pod.uid}},
+    }
+    try:
+        api.send(Call("create", "pods/eviction", pod.name, pod.namespace, body), deadline)
+    except Refusal as refusal:
+        if refusal.code in (429, 500):
+            detail = refusal.causes.get("DisruptionBudget") or refusal.said
+            return f"a disruption budget forbids its eviction ({detail})"
+        if "NamespaceTerminating" in refusal.causes:
+            return "its namespace is being deleted"
+        if refusal.code == 409:
+            return "it changed while it was being evicted"
+        if refusal.code != 404:
+            raise
+    return ""
+
+
+def delete_now(api: Api, pod: Pod, deadline: float) -> None:
+    """With no grace period, and whatever its budget says."""
+    body = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod.uid}}
+    try:
+        api.send(Call("delete", "pods", pod.name, pod.namespace, body), deadline)
+    except Refusal as refusal:
+        if refusal.code not in _GONE:
+            raise
