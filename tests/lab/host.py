@@ -93,6 +93,10 @@ class Host:
     def set_initstate(self, state):
         self._module.set_initstate(state)
 
+    def end_delay(self):
+        """Let a real module that is `coming` or `going` finish now."""
+        self._module.end_delay()
+
     def use_kernel_module(self):
         """From now until the reset, `load` loads a real module. None is loaded yet."""
         real = modules.KernelModule()

@@ -1,5 +1,6 @@
 """The `nvidia` kernel module: simulated with files anywhere, or a real stand-in in the guest."""
 
+import contextlib
 import functools
 import os
 import re
@@ -157,13 +158,28 @@ class KernelModule:
 
     def remove(self):
         """Unload, once the processes that held the module have gone."""
-        for process in self.pending:
-            process.wait()
-        for name in (*reversed(DEPENDENTS), "nvidia"):
-            wait_for(
-                lambda name=name: run("rmmod", name) and not (SYS_MODULE / name).exists(),
-                f"{name} to unload",
-            )
+
+        def is_unloaded():
+            self._zero("init_ms")
+            self._zero("exit_ms")
+            if any(process.poll() is None for process in self.pending):
+                return False
+            for name in self._loaded():
+                run("rmmod", name)
+            return not self._loaded()
+
+        wait_for(is_unloaded, "the modules to unload")
+
+    def end_delay(self):
+        self._zero("init_ms" if initstate() == "coming" else "exit_ms")
+
+    def _zero(self, parameter):
+        with contextlib.suppress(OSError):
+            (SYS_MODULE / "nvidia/parameters" / parameter).write_text("0")
+
+    def _loaded(self):
+        """In the order in which they can be unloaded."""
+        return [name for name in (*DEPENDENTS[::-1], "nvidia") if (SYS_MODULE / name).exists()]
 
     def load(self, version, files, dependents, init_seconds=0, exit_seconds=0):
         """With `init_seconds`, return as soon as the module is `coming`."""
@@ -180,14 +196,13 @@ class KernelModule:
             steps.append(f"insmod {file} {options.get(name, '')}")
         if init_seconds:
             self._in_background(steps)
-            wait_for((SYS_MODULE / "nvidia/initstate").exists, "the module to start loading")
+            wait_for((PROC_DRIVER / "nvidia/version").exists, "the module to start loading")
         else:
             sh("sh", "-ec", "\n".join(steps))
 
     def unload(self, wait=True):
         """Without `wait`, return as soon as the module is `going`."""
-        loaded = [name for name in ("nvidia", *DEPENDENTS) if (SYS_MODULE / name).exists()]
-        steps = [f"rmmod {name}" for name in reversed(loaded)]
+        steps = [f"rmmod {name}" for name in self._loaded()]
         if wait:
             sh("sh", "-ec", "\n".join(steps))
         else:

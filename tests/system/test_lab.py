@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 
 from tests.lab import nvml, parts, spec
-from tests.lab.base import LabError, run, sh, wait_for
+from tests.lab.base import DEADLINE, SOURCES, LabError, run, sh, wait_for
 from tests.lab.parts.runtimes import RUNTIMES
 
 CONFINED = ("v1", "v2", "v1-systemd", "v2-systemd")
+NETLINK_KOBJECT_UEVENT = 15
 one_lab = pytest.mark.labs("v2")
 
 INVENTORY = """
@@ -71,7 +72,7 @@ def fields(path):
     return {key: value.strip() for key, value in (line.split(":", 1) for line in lines)}
 
 
-@pytest.mark.labs(*CONFINED)
+@pytest.mark.labs(*CONFINED, "vm-v2")
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_a_container_opens_only_what_its_spec_allows(host, containers, runtime):
     gpu = host.gpus[0]
@@ -172,7 +173,7 @@ def test_the_watch_counts_denials_and_wrongful_opens(host, containers):
     assert container.counts().wrongful > 0
 
 
-@pytest.mark.labs("v1-systemd")
+@pytest.mark.labs("v1-systemd", "vm-v1")
 def test_the_watch_catches_the_moment_when_systemd_resets_the_rules(host, containers):
     granted, other = host.gpus[:2]
     Path("/dev/char").mkdir()
@@ -311,3 +312,75 @@ def test_a_part_must_be_asked_for(monkeypatch):
     monkeypatch.setenv(parts.DECLARED_VARIABLE, "image")
     with pytest.raises(LabError, match=r'parts\("runc"\)'):
         parts.path("runc")
+
+
+@pytest.mark.labs("vm-v2")
+@pytest.mark.parametrize("runtime", ["runc", "crun"])
+def test_the_guest_has_the_controllers_that_an_update_needs(containers, runtime):
+    container = containers.start(via="none", runtime=runtime)
+    container.update("--memory", "67108864")
+    container.update(resources={"cpu": {"cpus": "1"}})
+    assert (container.cgroup / "memory.max").read_text() == "67108864\n"
+    assert (container.cgroup / "cpuset.cpus.effective").read_text() == "1\n"
+
+
+@pytest.mark.labs("vm-v2")
+@pytest.mark.parts("kernel-module")
+def test_the_kernel_module_is_held_by_open_nodes_and_by_dependents(host, containers):
+    module = Path("/sys/module/nvidia")
+    host.use_kernel_module()
+    host.load(dependents=["nvidia_uvm", "nvidia_modeset", "nvidia_drm"])
+    assert (module / "version").read_text() == f"{host.version}\n"
+    assert sorted(os.listdir(module / "holders")) == ["nvidia_modeset", "nvidia_uvm"]
+    assert os.listdir("/sys/module/nvidia_modeset/holders") == ["nvidia_drm"]
+    host.partition(0, 1)
+    assert len(ask_nvml()["gpus"][0]["migs"]) == 1
+    access = f"/proc/driver/nvidia/capabilities/gpu{host.gpus[0].minor}/mig/gi7/access"
+    assert "DeviceFileMinor" in containers.run("cat", access, via="none").stdout
+
+    host.load("535.1.2", dependents=[])
+    assert "195 nvidia-frontend" in Path("/proc/devices").read_text()
+    with open(host.gpus[0].node):
+        assert (module / "refcnt").read_text() == "2\n"
+        assert run("rmmod", "nvidia").returncode != 0
+    sh("rmmod", "nvidia")
+    assert not module.exists() and not Path("/proc/driver/nvidia").exists()
+
+
+@pytest.mark.labs("vm-v2")
+@pytest.mark.parts("kernel-module")
+def test_the_kernel_module_can_be_slow_and_sends_uevents(host):
+    def await_event(action):
+        while not uevents.recv(4096).startswith(action + b"@/module/nvidia\0"):
+            pass
+
+    host.use_kernel_module()
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, NETLINK_KOBJECT_UEVENT) as uevents:
+        uevents.bind((0, 1))
+        uevents.settimeout(DEADLINE)
+        host.load(dependents=[], init_seconds=3600, exit_seconds=3600)
+        assert host.initstate == "coming"
+        host.end_delay()
+        await_event(b"add")
+        assert host.initstate == "live"
+        host.unload(wait=False)
+        assert host.initstate == "going"
+        host.end_delay()
+        await_event(b"remove")
+
+
+@pytest.mark.labs("vm-v2")
+@pytest.mark.parametrize("init", ["plain", "systemd"])
+def test_confining_works_with_cgroup_v2_alone_and_files_on_another_filesystem(
+    host, containers, init
+):
+    container = containers.make(via="none", systemd=False, args=["probe", "report"])
+    container.spec["root"]["path"] = str(host.scratch / "rootfs")
+    sh("cp", "-a", container.rootfs, host.scratch)
+    command = [*container.command, "run", "--bundle", container.write_spec(), container.id]
+    env = {**container.env, "LAB_PATHS": f"{host.scratch}:{os.environ['LAB_PATHS']}"}
+    script = ["sh", "-c", 'touch "$0" && exec "$@"', host.scratch / "written"]
+    output = sh(SOURCES / "confine.sh", "v2", init, *script, *command, env=env)
+    assert json.loads(output)["allowed"] == []
+    assert not (host.scratch / "written").exists()
+    assert list(Path("/sys/fs/cgroup").rglob("confine-*")) == []
