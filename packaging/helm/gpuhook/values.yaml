@@ -1,0 +1,61 @@
+image:
+  # The name in the archive that `make image` builds.
+  repository: localhost/gpuhook
+  # By default, the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Where gpuhook lives on each node. It must be writable and allow programs.
+directory: /opt/gpuhook
+
+# containerd, crio, k3s or docker. By default, those found on the node.
+engines: []
+# Use gpuhook for every pod, not only for those with `runtimeClassName: nvidia`.
+setAsDefault: false
+
+# The text of the nodes' /etc/gpuhook/config.toml. If empty, each node's own file applies.
+config: ""
+
+# Written once the driver is usable. The GPU Operator's pods wait for it. "" writes none.
+readyFile: /run/nvidia/validations/toolkit-ready
+
+runtimeClass:
+  # One that exists already, such as the GPU Operator's or k3s's, is left as it is.
+  create: true
+
+watch:
+  intervalSeconds: 60
+  # Post Events on the node. Without them, the DaemonSet has no credentials at all.
+  events: true
+
+metrics:
+  # On the node's network. 0.0.0.0 lets a Prometheus elsewhere scrape them.
+  address: 127.0.0.1
+  port: 9412
+
+# The service account <release>-driver, for the pod that runs `gpuhook node prepare`.
+eviction:
+  enabled: true
+  # Also allow deleting pods, which --force needs.
+  force: false
+  # More accounts to give the same rights, each with a name and a namespace.
+  serviceAccounts: []
+
+uninstall:
+  # How long `helm uninstall` waits for the nodes. Keep it under Helm's own --timeout.
+  timeoutSeconds: 240
+
+nodeSelector: {}
+affinity: {}
+tolerations:
+  - key: nvidia.com/gpu
+    operator: Exists
+priorityClassName: system-node-critical
+podAnnotations: {}
+podLabels: {}
+# A memory limit must leave room for NVML, which runs in a child of this pod.
+resources:
+  requests:
+    cpu: 10m
+    memory: 64Mi
