@@ -1,0 +1,71 @@
+from __future__ import annotations
+
+import os
+
+import click
+
+from hook import places
+from hook.cli import changes, running
+from hook.engines import setup
+from hook.engines.base import Options
+from hook.engines.host import LINK_DIRECTORY, Host
+
+
+@click.command("install")
+@changes.engine_option("those found")
+@click.option(
+    "--engine-config",
+    metavar="FILE",
+    default="",
+    help="The main configuration file of the one engine named. Default: the one it runs with.",
+)
+@click.option("--set-as-default", is_flag=True, help="Make nvidia the engine's default runtime.")
+@click.option("--enable-cdi", is_flag=True, help="Turn CDI on in Docker 25-28.1, containerd 1.7.")
+@click.option(
+    "--link-dir",
+    metavar="DIR",
+    default=LINK_DIRECTORY,
+    show_default=True,
+    help="Where NVIDIA's program names are linked, unless a package has put them on PATH.",
+)
+@click.option("--no-links", is_flag=True, help="Make no such links.")
+@click.option("--no-units", is_flag=True, help="Add no systemd units and no udev rule.")
+@changes.shared_options
+def command(
+    names: tuple[str, ...],
+    engine_config: str,
+    set_as_default: bool,
+    enable_cdi: bool,
+    link_dir: str,
+    no_links: bool,
+    no_units: bool,
+    dry_run: bool,
+    no_restart: bool,
+    force_restart: bool,
+    as_json: bool,
+) -> None:
+    """Set the container engines up to use gpuhook.
+
+    Edits each engine's configuration, prepares the driver store and writes the CDI spec. An
+    engine is reloaded or restarted only if no container would stop, and its edits are rolled
+    back if it does not come back.
+    """
+    restart = changes.restart_policy(no_restart, force_restart)
+    if engine_config and len({*names}) != 1:
+        raise click.UsageError("--engine-config needs exactly one --engine.")
+    if dry_run:
+        places.change_nothing()
+    setup.require_root("install")
+    options = Options(
+        places.program("gpuhook-runtime"),
+        set_as_default=set_as_default,
+        enable_cdi=enable_cdi,
+        settings=running.settings(),
+    )
+    host = Host("" if no_links else os.path.abspath(link_dir), not no_units)
+    with setup.opened_ledger() as record:
+        engines = setup.choose(names, engine_config and os.path.abspath(engine_config), record)
+        planned = setup.plan([host, *engines], options, record)
+        if not dry_run:
+            setup.carry_out(planned, record, restart)
+    changes.show(planned, as_json)

@@ -1,0 +1,31 @@
+from __future__ import annotations
+
+import click
+
+from hook import places
+from hook.cli import changes
+from hook.cli.output import print_line
+from hook.engines import setup
+
+
+@click.command("uninstall")
+@changes.engine_option("all that install set up")
+@changes.shared_options
+def command(
+    names: tuple[str, ...], dry_run: bool, no_restart: bool, force_restart: bool, as_json: bool
+) -> None:
+    """Undo what install did.
+
+    A file comes back byte for byte. If it has been edited since, only gpuhook's part is removed.
+    """
+    restart = changes.restart_policy(no_restart, force_restart)
+    if dry_run:
+        places.change_nothing()
+    setup.require_root("uninstall")
+    with setup.opened_ledger() as record:
+        planned = setup.plan_removal(names, record)
+        if not dry_run:
+            setup.carry_out(planned, record, restart)
+    changes.show(planned, as_json)
+    if not planned and not as_json:
+        print_line("Nothing to undo: the install record has no such engine.")

@@ -1,0 +1,105 @@
+"""What the transaction needs to know of an engine."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+
+from hook import places
+from hook.config import Config
+from hook.engines import daemons
+from hook.engines.daemons import Process
+from hook.engines.disk import Content
+from hook.engines.edit.document import Document
+from hook.engines.edit.undo import Runtimes
+from hook.engines.ledger import Kind
+
+NO_ANSWER = "it does not answer"
+# Restarting these stops no container.
+_HARMLESS_UNITS = ("kubelet.service",)
+_MONITORS = ("conmon", "conmonrs", "containerd-shim")
+
+
+@dataclass(frozen=True)
+class Options:
+    shim: str
+    runtime_name: str = "nvidia"
+    set_as_default: bool = False
+    enable_cdi: bool = False
+    settings: Config = field(default_factory=Config)
+
+
+@dataclass(frozen=True)
+class Edit:
+    path: str
+    kind: Kind
+    before: Content
+    after: Content
+    runtimes: Runtimes | None = None
+
+    @classmethod
+    def of(cls, document: Document, runtimes: Runtimes | None = None) -> Edit:
+        after = document.to_bytes() or document.source
+        return cls(document.path, document.syntax, document.source, after, runtimes)
+
+
+class Engine:
+    """The defaults suit an engine with no daemon."""
+
+    name = ""
+    programs: tuple[str, ...] = ()
+    # It looks for NVIDIA's programs on its PATH once, when it starts.
+    must_restart = False
+
+    def __init__(self, config_file: str = "") -> None:
+        self.config_file = config_file
+        self.notes: list[str] = []
+
+    def is_found(self) -> bool:
+        return any(map(places.find_programs, self.programs)) or self.process() is not None
+
+    def plan(self, options: Options) -> list[Edit]:
+        raise NotImplementedError
+
+    def process(self) -> Process | None:
+        return None
+
+    def config_problem(self, options: Options | None) -> str:
+        """What the engine's own checker says of the files on disk; "" if nothing, or it has none.
+
+        With `options`, the runtime must also be in force.
+        """
+        return ""
+
+    def stepping_stone(self, edit: Edit) -> bytes | None:
+        """What the file has to hold during a reload, where `edit.after` will not do."""
+        return None
+
+    def reload(self, process: Process) -> bool:
+        """Bring the files on disk into force. False if that takes a restart."""
+        return False
+
+    def faults(self, process: Process) -> set[str]:
+        return set()
+
+    def restart_risk(self, process: Process, unit: str) -> str:
+        """Why a restart could stop containers, or "" if it would not."""
+        names = ("KillMode", "RequiredBy", "BoundBy", "ConsistsOf")
+        properties = daemons.unit_properties(unit, *names)
+        if properties.get("KillMode") not in ("process", "none") and any(
+            monitor.service() == unit for monitor in daemons.processes(*_MONITORS)
+        ):
+            return f"{unit} has no KillMode=process, so its containers would stop with it"
+        # systemd restarts these along with it.
+        for other in sorted({u for name in names[1:] for u in properties.get(name, "").split()}):
+            if other.endswith(".service") and self._is_at_stake(other):
+                return f"{other} would restart with it, and may stop containers"
+        return ""
+
+    def _is_at_stake(self, unit: str) -> bool:
+        state = daemons.unit_properties(unit, "ActiveState").get("ActiveState")
+        return unit not in _HARMLESS_UNITS and state not in ("inactive", "failed")
+
+
+def same_file(one: str, other: str) -> bool:
+    return os.path.realpath(one) == os.path.realpath(other)

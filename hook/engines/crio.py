@@ -1,0 +1,112 @@
+"""CRI-O: a runtime handler in a drop-in file. A reload would skip its search for conmon."""
+
+from __future__ import annotations
+
+import os
+
+from hook.engines import daemons, disk, wrapped
+from hook.engines.base import NO_ANSWER, Edit, Engine, Options, same_file
+from hook.engines.daemons import Process
+from hook.engines.edit import Table, lookup
+from hook.engines.edit.document import Document
+from hook.engines.edit.undo import Runtimes
+from hook.errors import ConfigError
+
+DEFAULT_FILE = "/etc/crio/crio.conf"
+DEFAULT_SOCKET = "/var/run/crio/crio.sock"
+# The last file wins, and NVIDIA's is 99-nvidia.toml.
+DROP_IN_NAME = "zz-gpuhook.conf"
+RUNTIMES = Runtimes(
+    ("crio", "runtime", "runtimes"), ("runtime_path",), ("crio", "runtime", "default_runtime")
+)
+# Each of these would put another program in the shim's place.
+_NOT_INHERITED = ("platform_runtime_paths", "inherit_default_runtime", "runtime_config_path")
+
+
+def configure(earlier: list[Document], drop_in: Document, options: Options) -> str:
+    """Fill the drop-in, and return the program of the handler that it is modelled on."""
+    handlers: Table = {}
+    default = ""
+    for document in earlier:
+        # A handler that is repeated replaces the earlier one whole.
+        for name in document.get(RUNTIMES.table, dict) or {}:
+            handlers[name] = document.get((*RUNTIMES.table, name), dict)
+        default = document.get(RUNTIMES.default, str) or default
+    candidates = [
+        name
+        for name in (default, "crun", "runc")
+        if name not in ("", options.runtime_name)
+        and (name in handlers or name == default)
+        and handlers.get(name, {}).get("runtime_type", "") in ("", "oci")
+    ]
+    name = [*candidates, "crun"][0]
+    model = handlers.get(name, {})
+    # The same runtime_root as before, so that running containers are still found.
+    entry = {**model, **handlers.get(options.runtime_name, {})}
+    entry = {key: value for key, value in entry.items() if key not in _NOT_INHERITED}
+    key = (*RUNTIMES.table, options.runtime_name)
+    entry |= drop_in.get(key, dict) or {}
+    drop_in.put(key, entry | {"runtime_path": options.shim, "runtime_type": "oci"})
+    if options.set_as_default:
+        drop_in.put(RUNTIMES.default, options.runtime_name)
+    return str(model.get("runtime_path") or name)
+
+
+class Crio(Engine):
+    name = "crio"
+    programs = ("crio",)
+
+    def __init__(self, config_file: str = "", drop_in: str = "") -> None:
+        super().__init__(config_file)
+        process = self.process()
+        self.config_file = config_file or (_file_of(process) if process else DEFAULT_FILE)
+        directory = f"{self.config_file}.d"
+        if process:
+            directory = process.path_flag("--config-dir", "-d", default=f"{DEFAULT_FILE}.d")
+        self.drop_in = drop_in or f"{directory}/{DROP_IN_NAME}"
+
+    def process(self) -> Process | None:
+        for process in daemons.processes("crio"):
+            if not self.config_file or same_file(_file_of(process), self.config_file):
+                return process
+        return None
+
+    def plan(self, options: Options) -> list[Edit]:
+        earlier, later = self._other_files()
+        drop_in = disk.read_document(self.drop_in, "toml")
+        runtime = configure(earlier, drop_in, options)
+        for document in later:
+            if lookup(document.table, (*RUNTIMES.table, options.runtime_name)) or (
+                options.set_as_default and lookup(document.table, RUNTIMES.default)
+            ):
+                raise ConfigError(
+                    f"{document.path} would override {self.drop_in}; give it an earlier name"
+                )
+        # CRI-O looks a running container's default handler up again after a restart.
+        is_handover = options.set_as_default and self.process() is not None
+        agreed = wrapped.agree(options, runtime, self.notes, required=is_handover)
+        return [Edit.of(drop_in, RUNTIMES), *agreed]
+
+    def faults(self, process: Process) -> set[str]:
+        earlier, later = self._other_files()
+        named = [document.get(("crio", "api", "listen"), str) for document in earlier + later]
+        listen = process.path_flag("--listen", default=[DEFAULT_SOCKET, *filter(None, named)][-1])
+        return set() if daemons.get_json(listen, "/info") else {NO_ANSWER}
+
+    def _other_files(self) -> tuple[list[Document], list[Document]]:
+        """What CRI-O reads before our drop-in and after it: every file, whatever its suffix."""
+        paths = [
+            f"{directory}/{name}"
+            for directory, _, names in os.walk(os.path.dirname(self.drop_in))
+            for name in names
+        ]
+        paths = sorted({*paths, self.drop_in}, key=lambda path: path.split("/"))
+        ours = paths.index(self.drop_in)
+        return (
+            [disk.read_document(path, "toml") for path in [self.config_file, *paths[:ours]]],
+            [disk.read_document(path, "toml") for path in paths[ours + 1 :]],
+        )
+
+
+def _file_of(process: Process) -> str:
+    return process.path_flag("--config", "-c", default=DEFAULT_FILE)

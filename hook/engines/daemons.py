@@ -1,0 +1,158 @@
+"""Finding a running engine, asking it questions, and restarting it through systemd."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from hook import files, places
+from hook.errors import GpuhookError
+
+ANSWER_SECONDS = 30
+RESTART_SECONDS = 180
+
+
+class EngineError(GpuhookError):
+    stage = "engine"
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    args: tuple[str, ...]
+    start_ticks: int
+
+    @property
+    def identity(self) -> str:
+        boot = files.read_text("/proc/sys/kernel/random/boot_id").strip()
+        return f"{boot}:{self.pid}:{self.start_ticks}"
+
+    @property
+    def started_at(self) -> float:
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - self.start_ticks / os.sysconf("SC_CLK_TCK")
+        return time.time() - age
+
+    @property
+    def program(self) -> str:
+        return os.path.realpath(f"/proc/{self.pid}/exe").removesuffix(" (deleted)")
+
+    def flags(self, *names: str) -> list[str]:
+        """Each value given for a flag, as `--name=value` or `--name value`."""
+        values = []
+        for word, following in zip(self.args, [*self.args[1:], ""], strict=True):
+            name, equals, value = word.partition("=")
+            if name in names:
+                values.append(value if equals else following)
+        return values
+
+    def path_flag(self, *names: str, default: str) -> str:
+        directory = os.path.realpath(f"/proc/{self.pid}/cwd")
+        return os.path.normpath(os.path.join(directory, [default, *self.flags(*names)][-1]))
+
+    def service(self) -> str:
+        """The systemd service that it runs in."""
+        for line in files.read_text(f"/proc/{self.pid}/cgroup").splitlines():
+            _, controller, path = line.split(":", 2)
+            if controller in ("", "name=systemd") and path.endswith(".service"):
+                return os.path.basename(path)
+        return ""
+
+    def unit(self) -> str:
+        """The service that it is the main process of. Any other, such as sshd's, is not its own."""
+        service = self.service()
+        is_main = service and unit_properties(service, "MainPID").get("MainPID") == str(self.pid)
+        return service if is_main else ""
+
+
+def processes(*names: str) -> Iterator[Process]:
+    """This user's processes by name, oldest pid first. An engine inside a container is left out."""
+    root = os.stat("/")
+    for pid in sorted(int(name) for name in files.list_directory("/proc") if name.isdigit()):
+        head, _, tail = files.read_text(f"/proc/{pid}/stat").rpartition(") ")
+        if head.partition("(")[2] not in names:
+            continue
+        try:
+            is_ours = os.stat(f"/proc/{pid}").st_uid == os.geteuid()
+            is_here = os.path.samestat(os.stat(f"/proc/{pid}/root"), root)
+        except OSError:
+            continue
+        if is_ours and is_here:
+            args = files.read_text(f"/proc/{pid}/cmdline").rstrip("\0").split("\0")
+            yield Process(pid, tuple(args), int(tail.split()[19]))
+
+
+def run(*command: str, seconds: float = ANSWER_SECONDS) -> subprocess.CompletedProcess[str]:
+    """A program that cannot start, or takes too long, has failed like any other."""
+    try:
+        return subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=seconds,
+            env={**os.environ, "PATH": ":".join(places.search_path()), "LC_ALL": "C"},
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        return subprocess.CompletedProcess(command, 1, "", f"no answer in {seconds:g} s")
+    except OSError as error:
+        return subprocess.CompletedProcess(command, 1, "", f"{command[0]}: {error.strerror}")
+
+
+def complaint(result: subprocess.CompletedProcess[str]) -> str:
+    """Why a program failed, or "" if it did not."""
+    if result.returncode == 0:
+        return ""
+    return (result.stderr.strip().splitlines() or [f"exit status {result.returncode}"])[-1]
+
+
+def has_systemd() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
+def unit_properties(unit: str, *names: str) -> dict[str, str]:
+    if not has_systemd():
+        return {}
+    shown = run("systemctl", "show", f"--property={','.join(names)}", "--", unit).stdout
+    return dict(line.split("=", 1) for line in shown.splitlines() if "=" in line)
+
+
+def restart(unit: str) -> None:
+    # Docker's unit allows three starts a minute, and a rollback may need the fourth.
+    run("systemctl", "reset-failed", "--", unit)
+    if run("systemctl", "restart", "--", unit, seconds=RESTART_SECONDS).returncode:
+        raise EngineError(f"{unit} did not start (see journalctl -u {unit})")
+
+
+def wait_until(condition: Callable[[], object]) -> bool:
+    deadline = time.monotonic() + ANSWER_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
+
+
+def get_json(socket_path: str, resource: str) -> dict[str, Any] | None:
+    """An engine's answer over HTTP on its socket, or None."""
+    connection = http.client.HTTPConnection("localhost")
+    try:
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.settimeout(ANSWER_SECONDS)
+        connection.sock.connect(socket_path)
+        connection.request("GET", resource)
+        response = connection.getresponse()
+        answer = json.loads(response.read()) if response.status == http.client.OK else None
+    except (OSError, ValueError, http.client.HTTPException):
+        return None
+    finally:
+        connection.close()
+    return answer if isinstance(answer, dict) else None

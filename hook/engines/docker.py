@@ -1,0 +1,146 @@
+"""Docker: a runtime in daemon.json, which SIGHUP reloads."""
+
+from __future__ import annotations
+
+import os
+import signal
+from typing import Any
+
+from hook import places
+from hook.engines import daemons, disk
+from hook.engines.base import NO_ANSWER, Edit, Engine, Options, same_file
+from hook.engines.daemons import EngineError, Process
+from hook.engines.edit import lookup
+from hook.engines.edit.document import Document
+from hook.engines.edit.undo import Runtimes
+from hook.errors import ConfigError
+
+DEFAULT_FILE = "/etc/docker/daemon.json"
+DEFAULT_SOCKET = "/var/run/docker.sock"
+RUNTIMES = Runtimes(("runtimes",), ("path",), ("default-runtime",))
+_FLAGS = {"runtimes": "--add-runtime", "default-runtime": "--default-runtime"}
+_CDI = ("features", "cdi")
+_HOOK = "nvidia-container-runtime-hook"
+
+
+def configure(document: Document, options: Options) -> None:
+    entry = (*RUNTIMES.table, options.runtime_name)
+    document.put((*entry, *RUNTIMES.program), options.shim)
+    # dockerd refuses an entry with both a path and these.
+    if document.get((*entry, "runtimeType")):
+        raise document.error((*entry, "runtimeType"), "A runtime with a path takes no runtimeType")
+    if options.set_as_default:
+        document.put(RUNTIMES.default, options.runtime_name)
+    if options.enable_cdi:
+        document.put(_CDI, True)
+
+
+class Docker(Engine):
+    name = "docker"
+    programs = ("dockerd",)
+
+    def __init__(self, config_file: str = "") -> None:
+        super().__init__(config_file)
+        process = self.process()
+        self.config_file = config_file or (_file_of(process) if process else DEFAULT_FILE)
+
+    def process(self) -> Process | None:
+        for process in daemons.processes("dockerd"):
+            if not self.config_file or same_file(_file_of(process), self.config_file):
+                return process
+        return None
+
+    def plan(self, options: Options) -> list[Edit]:
+        document = disk.read_document(self.config_file, "json")
+        had_runtime = document.get((*RUNTIMES.table, options.runtime_name))
+        had_cdi = document.get(_CDI) if options.enable_cdi else True
+        configure(document, options)
+        if process := self.process():
+            for key, flag in _FLAGS.items():
+                if key in document.table and process.flags(flag):
+                    raise ConfigError(
+                        f"dockerd runs with {flag}, and would not start again with {key} in "
+                        f"{self.config_file} too; move the flag's value into that file"
+                    )
+            self.must_restart = not had_cdi or not (had_runtime or _saw_hook(process))
+        return [Edit.of(document, RUNTIMES)]
+
+    def config_problem(self, options: Options | None) -> str:
+        process = self.process()
+        program = process.program if process else "dockerd"
+        # Before Docker 23 there is no such flag: that fails before the edit too, and is ignored.
+        result = daemons.run(program, "--validate", "--config-file", self._existing_file())
+        return daemons.complaint(result)
+
+    def stepping_stone(self, edit: Edit) -> bytes | None:
+        """On a reload, a key that has gone from the file keeps its value."""
+        assert not isinstance(edit.before, disk.Link) and not isinstance(edit.after, disk.Link)
+        before = Document(edit.path, edit.before, "json")
+        stone = Document(edit.path, edit.after, "json")
+        for key, neutral in (RUNTIMES.table, {}), (RUNTIMES.default, "runc"):
+            if before.get(key) and stone.get(key) is None:
+                stone.put(key, neutral)
+        return stone.to_bytes() if stone.to_bytes() != (edit.after or b"") else None
+
+    def reload(self, process: Process) -> bool:
+        table = disk.read_document(self.config_file, "json").table
+        if self._info(process) is None:
+            return False
+        os.kill(process.pid, signal.SIGHUP)
+        if not daemons.wait_until(lambda: _is_in_force(table, self._info(process))):
+            raise EngineError(f"dockerd did not take up {self.config_file} (its log says why)")
+        return True
+
+    def faults(self, process: Process) -> set[str]:
+        return set() if self._info(process) else {NO_ANSWER}
+
+    def restart_risk(self, process: Process, unit: str) -> str:
+        return self.containers_at_stake(process) or super().restart_risk(process, unit)
+
+    def containers_at_stake(self, process: Process) -> str:
+        info = self._info(process)
+        if info is None:
+            return "it does not say whether containers are running"
+        count = info.get("ContainersRunning", 0) + info.get("ContainersPaused", 0)
+        if count and not info.get("LiveRestoreEnabled"):
+            return f"that would stop {count} running container{'s' * (count > 1)}"
+        return ""
+
+    def _existing_file(self) -> str:
+        return self.config_file if os.path.exists(self.config_file) else os.devnull
+
+    def _info(self, process: Process) -> dict[str, Any] | None:
+        hosts = process.flags("-H", "--host")
+        try:
+            hosts += disk.read_document(self.config_file, "json").get(("hosts",), list) or []
+        except ConfigError:
+            pass
+        named = [str(host)[len("unix://") :] for host in hosts if str(host).startswith("unix://")]
+        if hosts and not named and not any(str(host).startswith("fd://") for host in hosts):
+            return None
+        return daemons.get_json([*named, ""][0] or DEFAULT_SOCKET, "/info")
+
+
+def _file_of(process: Process) -> str:
+    return process.path_flag("--config-file", default=DEFAULT_FILE)
+
+
+def _saw_hook(process: Process) -> bool:
+    """Whether `--gpus` works: dockerd looks for the hook only when it starts."""
+    return any(os.lstat(path).st_ctime < process.started_at for path in places.find_programs(_HOOK))
+
+
+def _is_in_force(table: dict[str, Any], info: dict[str, Any] | None) -> bool:
+    if info is None:
+        return False
+    default = lookup(table, RUNTIMES.default)
+    if default and default != info.get("DefaultRuntime"):
+        return False
+    if (wanted := lookup(table, RUNTIMES.table)) is None:
+        return True
+
+    def paths(runtimes: dict[str, Any]) -> dict[str, Any]:
+        added = [name for name in runtimes if name != "runc" and "io.containerd." not in name]
+        return {name: lookup(runtimes[name], ("path",)) or "" for name in added}
+
+    return paths(wanted) == paths(info.get("Runtimes") or {})

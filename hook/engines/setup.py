@@ -1,0 +1,101 @@
+"""`install` and `uninstall` across engines: plan every change first, then make them in turn."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+from hook import files, places
+from hook.engines import host, ledger
+from hook.engines.base import Engine, Options
+from hook.engines.containerd import Containerd
+from hook.engines.crio import Crio
+from hook.engines.daemons import EngineError
+from hook.engines.docker import Docker
+from hook.engines.host import Host
+from hook.engines.k3s import K3s
+from hook.engines.ledger import Ledger
+from hook.engines.podman import Podman
+from hook.engines.transaction import Change, Restart, Transaction, plan_install, plan_uninstall
+from hook.errors import GpuhookError, InputError
+
+# containerd comes before Docker, which may restart with it.
+ENGINES: dict[str, Callable[[str], Engine]] = {
+    engine.name: engine for engine in (Containerd, Docker, Crio, Podman, K3s)
+}
+
+
+@contextlib.contextmanager
+def opened_ledger() -> Iterator[Ledger]:
+    """One run at a time: a second waits for the first."""
+    directory = ledger.default_directory()
+    if places.is_dry_run():
+        yield Ledger(directory)
+        return
+    files.make_directories(directory)
+    with files.lock(f"{directory}/install.lock"):
+        yield Ledger(directory)
+
+
+def require_root(command: str) -> None:
+    if os.geteuid() != 0 and not places.is_dry_run():
+        raise InputError(f"{command} changes the host's configuration; run it with sudo")
+
+
+def choose(names: Sequence[str], config_file: str, record: Ledger) -> list[Engine]:
+    """The engines that are named, or else those that are found."""
+    engines = [
+        make(config_file or record.parts.get(name, ledger.Installed()).config_file)
+        for name, make in ENGINES.items()
+        if name in names or not names
+    ]
+    if not names:
+        engines = [engine for engine in engines if engine.name in record.parts or engine.is_found()]
+    if not engines:
+        raise EngineError(
+            f"none of {', '.join(ENGINES)} was found; install one, or name it with --engine"
+        )
+    return engines
+
+
+def plan(engines: Sequence[Engine], options: Options, record: Ledger) -> list[Change]:
+    changes: list[Change] = []
+    for engine in engines:
+        change = plan_install(engine, options, record)
+        # Two engines may want the same change in gpuhook's own config.toml.
+        taken = {edit.path for other in changes for edit in other.edits}
+        for edit in [edit for edit in change.edits if edit.path in taken]:
+            change.edits.remove(edit)
+            del change.entries[edit.path]
+        changes.append(change)
+    return changes
+
+
+def plan_removal(names: Sequence[str], record: Ledger) -> list[Change]:
+    going = [name for name in ENGINES if name in record.parts and (name in names or not names)]
+    engines = [ENGINES[name](record.parts[name].config_file) for name in going]
+    if record.parts.keys() - {*going} == {Host.name}:
+        engines.append(Host())
+    return [plan_uninstall(engine, record) for engine in engines]
+
+
+def carry_out(changes: Sequence[Change], record: Ledger, restart: Restart) -> None:
+    """Stops at the first engine that fails. Those before it stay as they have become."""
+    for index, change in enumerate(changes):
+        try:
+            _run(change, record, restart)
+        except GpuhookError as error:
+            done = [other.engine.name for other in changes[:index] if other.engine.name in ENGINES]
+            if change.options and record.parts.keys() == {Host.name}:
+                _run(plan_uninstall(Host(), record), record, restart)
+            if done:
+                raise type(error)(f"{error.args[0]} (done before it: {', '.join(done)})") from None
+            raise
+
+
+def _run(change: Change, record: Ledger, restart: Restart) -> None:
+    Transaction(change, record, restart).run()
+    is_host = change.engine.name == Host.name and change.state != "unchanged"
+    if is_host and any(entry.kind == "whole" for entry in change.entries.values()):
+        host.sync_units()

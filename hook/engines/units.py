@@ -1,0 +1,51 @@
+"""The units that keep the store and the CDI spec fresh. The packages ship these same texts."""
+
+from __future__ import annotations
+
+SERVICE = "gpuhook-refresh.service"
+PATH = "gpuhook-refresh.path"
+WANTED_BY = "multi-user.target"
+
+
+def texts(program: str) -> dict[str, str]:
+    """By path, below /usr/lib for a package and below /etc otherwise."""
+    command = program.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
+    return {
+        f"systemd/system/{SERVICE}": f"""\
+[Unit]
+Description=Refresh gpuhook's driver store and CDI spec
+After=local-fs.target systemd-modules-load.service nvidia-persistenced.service
+# Engines restart their containers at boot, and those may name CDI devices.
+Before=docker.service containerd.service crio.service podman-restart.service k3s.service
+# A driver upgrade triggers this many times in a row.
+StartLimitIntervalSec=0
+
+[Service]
+Type=oneshot
+ExecStart="{command}" refresh
+TimeoutStartSec=300
+
+[Install]
+WantedBy={WANTED_BY}
+""",
+        f"systemd/system/{PATH}": f"""\
+[Unit]
+Description=Watch for a change of the NVIDIA driver's files
+
+[Path]
+Unit={SERVICE}
+PathChanged=/etc/ld.so.cache
+PathChanged=/lib/modules/%v/modules.dep
+PathChanged=/etc/gpuhook/config.toml
+PathChanged=/etc/nvidia-container-runtime/config.toml
+PathChanged=/run/nvidia/validations/driver-ready
+
+[Install]
+WantedBy={WANTED_BY}
+""",
+        "udev/rules.d/99-gpuhook.rules": f"""\
+# Refresh gpuhook's driver store and CDI spec when NVIDIA's module comes or goes.
+ACTION=="add|remove", SUBSYSTEM=="module", KERNEL=="nvidia|nvidia_current", \\
+  RUN+="/bin/systemctl --no-block restart {SERVICE}"
+""",
+    }

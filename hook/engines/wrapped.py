@@ -1,0 +1,38 @@
+"""Making sure that the shim has a runtime to wrap, and that it is the one the engine used."""
+
+from __future__ import annotations
+
+import os
+
+from hook import places
+from hook.engines import disk
+from hook.engines.base import Edit, Options, same_file
+from hook.errors import ConfigError
+
+DEFAULT_FILE = "/etc/gpuhook/config.toml"
+_KEY = ("nvidia-container-runtime", "runtimes")
+
+
+def agree(options: Options, runtime: str, notes: list[str], required: bool = False) -> list[Edit]:
+    """`runtime` is the program behind the engine's default runtime, by name or by path."""
+    listed = options.settings.runtimes
+    ours = [path for name in listed for path in places.find_programs(name)][:1]
+    theirs = places.find_programs(runtime)[:1]
+    if not theirs or same_file(theirs[0], options.shim) or "nvidia" in os.path.basename(runtime):
+        return []
+    path = options.settings.path or DEFAULT_FILE
+    if not ours:
+        # CRI-O's packages, for one, keep their runtime off PATH.
+        document = disk.read_document(path, "toml")
+        document.put(_KEY, [*theirs, *listed])
+        return [Edit.of(document)]
+    # Two builds of one runtime read each other's state. runc and crun do not.
+    if ("crun" in os.path.basename(ours[0])) != ("crun" in os.path.basename(theirs[0])):
+        advice = (
+            f"its default runtime is {theirs[0]}, but the shim wraps {ours[0]}; to use the same, "
+            f'set runtimes = ["{theirs[0]}"] under [{_KEY[0]}] in {path}'
+        )
+        if required:
+            raise ConfigError(f"the engine would lose track of its running containers: {advice}")
+        notes.append(advice)
+    return []
