@@ -101,8 +101,8 @@ def _without_our_part(path: str, current: Content, entry: Entry) -> Content:
     written = entry.written[-1]
     assert not isinstance(entry.original, Link) and not isinstance(written, Link)
     document = Document(path, current, entry.kind)
-    tables = [Document(path, data, entry.kind).table for data in (entry.original, written)]
-    undo(document, tables[0], tables[1], entry.runtimes)
+    before, ours = (Document(path, data, entry.kind) for data in (entry.original, written))
+    undo(document, before, ours, entry.runtimes)
     is_blank = not document.text.strip(" \t\r\n{}")
     return None if is_blank and entry.original is None else document.to_bytes()
 

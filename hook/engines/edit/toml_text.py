@@ -76,13 +76,35 @@ def remove(text: str, key: Key) -> str:
     kept: list[str] = []
     for statement in _split(text):
         if statement.is_under(key):
-            if statement.is_header and kept and not kept[-1].strip():
-                kept.pop()
+            if statement.is_header:
+                _drop_blank_line(kept)
         elif statement.holds(key):
             kept.append(_edit_within(statement, key, None))
         else:
             kept.append(statement.text)
     return "".join(kept)
+
+
+def headers(text: str) -> set[Key]:
+    return {statement.table for statement in _split(text) if statement.is_header}
+
+
+def drop_idle_headers(text: str, candidates: set[Key]) -> str:
+    """Remove those of these headers that have no key below them."""
+    statements = _split(text)
+    idle = candidates - {each.table for each in statements if each.key and not each.is_header}
+    kept: list[str] = []
+    for statement in statements:
+        if statement.is_header and statement.table in idle:
+            _drop_blank_line(kept)
+        else:
+            kept.append(statement.text)
+    return "".join(kept)
+
+
+def _drop_blank_line(lines: list[str]) -> None:
+    if lines and not lines[-1].strip():
+        lines.pop()
 
 
 def _addition(statements: list[_Statement], key: Key, value: Any) -> tuple[int, list[str]]:

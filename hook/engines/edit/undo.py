@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hook.engines.edit import Key, Table, lookup
+from hook.engines.edit import Key, Table, lookup, toml_text
 from hook.engines.edit.document import Document
 
 
@@ -17,8 +17,9 @@ class Runtimes:
     default: Key
 
 
-def undo(current: Document, original: Table, written: Table, runtimes: Runtimes | None) -> None:
+def undo(current: Document, before: Document, ours: Document, runtimes: Runtimes | None) -> None:
     """Give each value that we changed its old value back, unless it has changed again since."""
+    original, written = before.table, ours.table
     kept = _undo_added_runtimes(current, original, written, runtimes) if runtimes else set()
     _undo_values(current, (), original, written, kept)
     if runtimes:
@@ -31,6 +32,9 @@ def undo(current: Document, original: Table, written: Table, runtimes: Runtimes 
                 current.put(runtimes.default, previous)
             else:
                 current.remove(runtimes.default)
+    if current.syntax == "toml":
+        added = toml_text.headers(ours.text) - toml_text.headers(before.text)
+        current.text = toml_text.drop_idle_headers(current.text, added)
 
 
 def _undo_added_runtimes(

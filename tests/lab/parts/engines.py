@@ -1,9 +1,8 @@
 """Container engines, old and new, and rpm. Each part has its programs in bin/."""
 
-from tests.lab.toolchain import conda_env
-
 from tests.lab import debian
 from tests.lab.parts import part
+from tests.lab.toolchain import conda_env
 
 
 @part("containerd-1.6", "bookworm", ["containerd"], needs=["patchelf"])

@@ -1,0 +1,293 @@
+"""`gpuhook install` and `uninstall`, against real engines under systemd."""
+
+import json
+import os
+import random
+import subprocess
+import time
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests.lab.base import BUNDLE, SYSTEM_PATH, checked, run, sh, write
+from tests.lab.engines import CONTAINERD_TOML, DAEMON_JSON, generations, product_files
+
+pytestmark = pytest.mark.labs("v1-systemd")
+SHIM = str(BUNDLE / "bin/gpuhook-runtime")
+CRI = {1: "cri", 2: '"io.containerd.grpc.v1.cri"', 3: '"io.containerd.cri.v1.runtime"'}
+SLEEP = ("sleep", "86400")
+
+
+def part(result, name):
+    return next(
+        part for part in json.loads(checked(result).stdout)["parts"] if part["name"] == name
+    )
+
+
+def refusal(result):
+    assert result.returncode == 1 and len(result.stderr.splitlines()) == 1, result.stderr
+    return result.stderr
+
+
+def kubernetes_config(version):
+    return f"""version = {version}
+# Written by the cluster's installer.
+[plugins.{CRI[version]}.cni]
+  conf_dir = "/etc/my-cni"
+[plugins.{CRI[version]}.containerd.runtimes.runc]
+  runtime_type = "io.containerd.runc.v2"
+  [plugins.{CRI[version]}.containerd.runtimes.runc.options]
+    SystemdCgroup = true
+"""
+
+
+def dump():
+    """`containerd config dump` by dotted key, without the keys that are at their zero value."""
+
+    def leaves(table, path):
+        if not isinstance(table, dict):
+            return {path: table} if table else {}
+        return {k: v for name in table for k, v in leaves(table[name], f"{path}.{name}").items()}
+
+    return leaves(tomllib.loads(sh("containerd", "config", "dump")), "")
+
+
+def added_runtime(before, after):
+    """What the dump has gained, which must be one runtime; and it has lost nothing."""
+    assert before.items() <= after.items()
+    added = {key.partition(".runtimes.nvidia.")[2]: after[key] for key in after.keys() - before}
+    assert "" not in added
+    return added
+
+
+def saved_as(path, text, way):
+    data = {
+        "empty": b"",
+        "crlf": text.replace("\n", "\r\n").encode(),
+        "bom": text.encode("utf-8-sig"),
+        "spaced": ("\n \t" + text.replace("\n", "  \n\n\t").rstrip()).encode(),
+    }.get(way, text.encode())
+    path.unlink(missing_ok=True)
+    if way == "missing":
+        return None
+    if way == "symlink":
+        path.symlink_to(write(path.with_name("real"), data, 0o600))
+    else:
+        write(path, data, 0o600)
+    os.chown(path, 0, 44)
+    return data
+
+
+def assert_restored(path, original, way):
+    if original is None:
+        assert not path.exists()
+    else:
+        assert (path.read_bytes(), path.is_symlink()) == (original, way == "symlink")
+        assert (path.stat().st_mode & 0o777, path.stat().st_gid) == (0o600, 44)
+
+
+WAYS = ("missing", "empty", "crlf", "bom", "spaced", "symlink")
+
+
+@generations("containerd")
+def test_containerd_dumps_only_our_change(engines, gpuhook):
+    engines.add("containerd")
+    for version in (1, 2) if engines.age == "old" else (2, 3):
+        write(CONTAINERD_TOML, kubernetes_config(version))
+        before = dump()
+        checked(gpuhook("install"))
+        assert added_runtime(before, dump()) == {
+            "runtime_type": "io.containerd.runc.v2",
+            "options.BinaryName": SHIM,
+            "options.SystemdCgroup": True,
+        }
+        checked(gpuhook("uninstall"))
+        assert CONTAINERD_TOML.read_text() == kubernetes_config(version)
+
+
+@generations("containerd")
+def test_containerd_files_as_people_save_them(engines, gpuhook):
+    engines.add("containerd")
+    for way in WAYS:
+        original = saved_as(CONTAINERD_TOML, kubernetes_config(2), way)
+        # containerd 2 itself cannot read a file with a BOM.
+        is_readable = run("containerd", "config", "dump").returncode == 0
+        assert is_readable or (way, engines.age) == ("bom", "new")
+        before = dump() if is_readable else None
+        checked(gpuhook("install", "--no-units"))
+        assert SHIM in CONTAINERD_TOML.read_text()
+        if is_readable:
+            after = dump()
+            # With no file, containerd lists where it would have looked.
+            for table in before, after:
+                table.pop(".imports", None)
+            assert added_runtime(before, after)["options.BinaryName"] == SHIM, way
+        checked(gpuhook("uninstall"))
+        assert_restored(CONTAINERD_TOML, original, way)
+
+
+@generations("containerd")
+def test_containerd_with_nvidias_drop_in(engines, gpuhook):
+    engines.add("containerd")
+    main = 'imports = ["conf.d/*.toml"]\n' + kubernetes_config(2)
+    nvidias = kubernetes_config(2) + kubernetes_config(2).partition('my-cni"\n')[2].replace(
+        "runtimes.runc", "runtimes.nvidia"
+    )
+    nvidias += '    BinaryName = "/usr/bin/nvidia-container-runtime"\n'
+    write(CONTAINERD_TOML, main)
+    drop_in = write("/etc/containerd/conf.d/99-nvidia.toml", nvidias)
+    before = dump()
+    checked(gpuhook("install"))
+    assert [value for key, value in dump().items() if before.get(key) != value] == [SHIM]
+    checked(gpuhook("uninstall"))
+    assert (CONTAINERD_TOML.read_text(), drop_in.read_text()) == (main, nvidias)
+
+
+@generations("containerd")
+def test_containerd_restarts_around_its_containers(engines, gpuhook):
+    write(CONTAINERD_TOML, kubernetes_config(2))
+    engines.start_containerd()
+    checked(engines.ctr_run("--detach", "--null-io", args=SLEEP))
+    tasks, pid = engines.ctr("task", "ls").stdout, engines.main_pid("containerd")
+    assert "RUNNING" in tasks
+
+    waiting = gpuhook("install", "--json", "--set-as-default", "--no-restart")
+    assert part(waiting, "containerd")["state"] == "restart-needed"
+    assert engines.main_pid("containerd") == pid and SHIM not in engines.log("containerd")
+
+    assert part(gpuhook("install", "--json"), "containerd")["state"] == "restarted"
+    assert SHIM in engines.log("containerd")
+    assert part(gpuhook("install", "--json"), "containerd")["state"] == "unchanged"
+    assert part(gpuhook("uninstall", "--json"), "containerd")["state"] == "restarted"
+    assert engines.ctr("task", "ls").stdout == tasks
+
+
+@generations("containerd", slow=["old"])
+def test_a_restart_that_would_kill_containers_needs_the_flag(engines, gpuhook):
+    engines.start_containerd(settings="Type=notify")
+    checked(engines.ctr_run("--detach", "--null-io", args=SLEEP))
+    waiting = part(gpuhook("install", "--json"), "containerd")
+    assert waiting["state"] == "restart-needed" and "KillMode" in waiting["notes"][-1]
+    assert "RUNNING" in engines.ctr("task", "ls").stdout
+    forced = part(gpuhook("install", "--json", "--force-restart"), "containerd")
+    assert forced["state"] == "restarted"
+
+
+@generations("containerd", slow=["old"])
+def test_an_engine_that_does_not_come_back_is_rolled_back(engines, gpuhook):
+    write(CONTAINERD_TOML, kubernetes_config(2))
+    allergy = f"ExecStartPre=/bin/sh -c '! grep -q gpuhook {CONTAINERD_TOML}'"
+    engines.start_containerd(settings=f"Type=notify\nKillMode=process\n{allergy}")
+    assert "as they were, and it runs again" in refusal(gpuhook("install"))
+    assert CONTAINERD_TOML.read_text() == kubernetes_config(2)
+    checked(engines.ctr("version"))
+    assert product_files() == [] and not Path("/var/lib/gpuhook/install.json").exists()
+
+
+@generations("docker")
+def test_docker_reloads_files_as_people_save_them(engines, gpuhook):
+    checked(gpuhook("install", "--engine", "k3s"))  # Only the links, so that dockerd sees them.
+    engines.start_docker()
+    name = checked(engines.docker_run("--detach", args=SLEEP)).stdout.strip()
+    pid = engines.main_pid("docker")
+    # Docker 20.10 itself cannot read a file with a BOM.
+    for way in [way for way in WAYS if (way, engines.age) != ("bom", "old")]:
+        original = saved_as(DAEMON_JSON, '{\n  "labels": ["a=b"]\n}\n', way)
+        result = gpuhook("install", "--json", "--engine", "docker", "--set-as-default")
+        assert part(result, "docker")["state"] == "reloaded", way
+        info = engines.docker_info()
+        assert (info["DefaultRuntime"], info["Runtimes"]["nvidia"]["path"]) == ("nvidia", SHIM)
+        checked(gpuhook("uninstall", "--engine", "docker"))
+        info = engines.docker_info()
+        assert info["DefaultRuntime"] == "runc" and "nvidia" not in info["Runtimes"]
+        assert_restored(DAEMON_JSON, original, way)
+    assert engines.main_pid("docker") == pid
+    checked(engines.docker("exec", name, "true"))
+
+
+@generations("docker", slow=["old"])
+def test_docker_is_not_restarted_under_its_containers(engines, gpuhook):
+    engines.start_docker(unit_settings="Requires=containerd.service")
+    name = checked(engines.docker_run("--detach", args=SLEEP)).stdout.strip()
+    result = gpuhook("install", "--json")
+    assert "would stop 1 running container" in part(result, "docker")["notes"][-1]
+    assert "docker.service would restart" in part(result, "containerd")["notes"][-1]
+    checked(engines.docker("exec", name, "true"))
+    checked(engines.docker("rm", "--force", name))
+    assert (
+        part(gpuhook("install", "--json", "--engine", "docker"), "docker")["state"] == "restarted"
+    )
+
+
+@generations("docker", slow=["old", "new"])
+def test_a_flag_that_would_stop_dockerd_is_refused(engines, gpuhook):
+    engines.start_docker("--default-runtime=runc")
+    assert "--default-runtime" in refusal(gpuhook("install", "--set-as-default"))
+    assert not DAEMON_JSON.exists() and not CONTAINERD_TOML.exists()
+
+
+def test_a_broken_file_stops_everything(engines, gpuhook):
+    write(DAEMON_JSON, broken := '{\n  "debug": true\n  "mtu": 1\n}\n')
+    said = refusal(gpuhook("install", "--engine", "podman", "--engine", "docker"))
+    assert f"{DAEMON_JSON}:3:" in said
+    assert DAEMON_JSON.read_text() == broken
+    assert product_files() == [] and not Path("/usr/share/containers").exists()
+
+
+def test_with_no_engine_it_says_so(engines, gpuhook):
+    assert "--engine" in refusal(gpuhook("install"))
+
+
+def test_a_dry_run_is_a_diff_and_changes_nothing(engines, gpuhook):
+    write(DAEMON_JSON, original := '{\n  "debug": true\n}\n')
+    shown = checked(gpuhook("install", "--engine", "docker", "--dry-run")).stdout
+    assert f"--- {DAEMON_JSON}\n" in shown and f'+      "path": "{SHIM}"\n' in shown
+    assert DAEMON_JSON.read_text() == original and product_files() == []
+    assert not any(map(os.path.exists, ("/var/lib/gpuhook", "/run/cdi", "/run/gpuhook")))
+
+
+def test_crio_and_k3s_get_drop_ins(engines, gpuhook, host):
+    crun = write(host.scratch / "crun", "", 0o755)
+    handler = f'[crio.runtime.runtimes.crun]\nruntime_path = "{crun}"\nmonitor_path = "/conmon"\n'
+    write("/etc/crio/crio.conf.d/10-crio.conf", handler)
+    engine_flags = ("--engine", "crio", "--engine", "k3s")
+    checked(gpuhook("install", *engine_flags, "--set-as-default", env={"PATH": SYSTEM_PATH}))
+    runtime = tomllib.loads(Path("/etc/crio/crio.conf.d/zz-gpuhook.conf").read_text())["crio"]
+    assert runtime["runtime"]["runtimes"]["nvidia"]["monitor_path"] == "/conmon"
+    # No runtime is on PATH, so the shim is told of CRI-O's own.
+    assert str(crun) in Path("/etc/gpuhook/config.toml").read_text()
+    k3s = Path("/etc/rancher/k3s/config.yaml.d/zz-gpuhook.yaml")
+    assert "\ndefault-runtime: nvidia\n" in k3s.read_text()
+    assert Path("/usr/local/bin/nvidia-container-runtime").resolve().is_relative_to(BUNDLE)
+    checked(gpuhook("uninstall"))
+    assert os.listdir("/etc/crio/crio.conf.d") == ["10-crio.conf"] and product_files() == []
+    assert not any(map(os.path.exists, ("/etc/rancher", "/etc/gpuhook")))
+
+
+@generations("containerd", slow=["old"])
+def test_random_kills_lose_nothing(engines, gpuhook):
+    originals = {DAEMON_JSON: '{"debug": true}', CONTAINERD_TOML: kubernetes_config(2)}
+    for path, text in originals.items():
+        write(path, text)
+    engines.start_containerd()
+    install = ("install", "--engine", "docker", "--engine", "containerd", "--set-as-default")
+    began = time.monotonic()
+    checked(gpuhook(*install))
+    span, chance = time.monotonic() - began, random.Random(1)
+    for _ in range(8):
+        victim = subprocess.Popen(
+            [BUNDLE / "bin/gpuhook", *chance.choice([install, ["uninstall"]])],
+            stdout=subprocess.DEVNULL,
+        )
+        time.sleep(chance.uniform(0.3, 1) * span)
+        victim.kill()
+        victim.wait()
+        if chance.random() < 0.5:
+            checked(gpuhook(*install))
+            assert all(SHIM in path.read_text() for path in originals)
+        else:
+            checked(gpuhook("uninstall"))
+            assert {path: path.read_text() for path in originals} == originals
+            assert product_files() == []
+        checked(engines.ctr("version"))

@@ -1,0 +1,321 @@
+"""What each engine's configuration becomes, and what is left after an uninstall."""
+
+import json
+import os
+import random
+import signal
+import tomllib
+
+import pytest
+
+from hook.engines import containerd, crio, daemons, disk, docker, podman
+from hook.engines.base import Edit, Engine, Options
+from hook.engines.edit import lookup
+from hook.engines.edit.document import Document
+from hook.engines.ledger import Ledger
+from hook.engines.transaction import Transaction, plan_install, plan_uninstall
+from hook.errors import ConfigError
+
+SHIM = "/opt/gpuhook/bin/gpuhook-runtime"
+PLAIN, AS_DEFAULT = Options(SHIM), Options(SHIM, set_as_default=True)
+CRI = {1: "cri", 2: '"io.containerd.grpc.v1.cri"', 3: '"io.containerd.cri.v1.runtime"'}
+RUNC_TYPE = "io.containerd.runc.v2"
+
+
+def toml(text, path="config.toml"):
+    return Document(path, text.encode(), "toml")
+
+
+def kubernetes_config(version):
+    return f"""# Ours.
+version = {version}
+[plugins.{CRI[version]}.containerd.runtimes.runc]
+  runtime_type = "{RUNC_TYPE}"
+  pod_annotations = ["a.*"]
+  [plugins.{CRI[version]}.containerd.runtimes.runc.options]
+    BinaryName = "/usr/bin/crun"
+    SystemdCgroup = true # the kubelet's
+[plugins.{CRI[version]}.cni]
+  bin_dir = "/opt/cni"
+"""
+
+
+def configured(*texts, options=PLAIN, major=2):
+    notes = []
+    documents = [toml(text, str(index)) for index, text in enumerate(texts)]
+    edit, runtime = containerd.configure(documents, options, major, notes)
+    table = tomllib.loads(edit.after.decode())
+    return edit, lookup(table, edit.runtimes.table), runtime, notes
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_containerd_inherits_the_default_runtime(version):
+    edit, runtimes, runtime, notes = configured(kubernetes_config(version))
+    assert runtimes["nvidia"] == {
+        "runtime_type": RUNC_TYPE,
+        "pod_annotations": ["a.*"],
+        "options": {"SystemdCgroup": True, "BinaryName": SHIM},
+    }
+    assert edit.runtimes.table[1] == CRI[version].strip('"')
+    assert edit.after.startswith(edit.before)
+    assert (runtime, notes) == ("/usr/bin/crun", [])
+
+
+@pytest.mark.parametrize(("major", "version", "names"), [(1, 2, 2), (None, 2, 2), (2, 3, 1)])
+def test_containerd_with_no_settings_keeps_runc_and_warns(major, version, names):
+    edit, runtimes, _, notes = configured("", major=major)
+    assert tomllib.loads(edit.after.decode())["version"] == version
+    assert [*runtimes] == ["runc", "nvidia"][-names:]
+    assert "SystemdCgroup" in notes[0]
+
+
+def test_containerd_does_not_inherit_from_kata():
+    text = kubernetes_config(2) + (
+        f'[plugins.{CRI[2]}.containerd]\ndefault_runtime_name = "kata"\n'
+        f'runtimes.kata.runtime_type = "io.containerd.kata.v2"\n'
+    )
+    text = text.replace("runtimes.kata.", f"[plugins.{CRI[2]}.containerd.runtimes.kata]\n")
+    _, runtimes, _, _ = configured(text)
+    assert runtimes["nvidia"]["runtime_type"] == RUNC_TYPE
+    assert runtimes["nvidia"]["options"]["SystemdCgroup"] is True
+
+
+@pytest.mark.parametrize(("major", "systemd_cgroup"), [(1, None), (2, True)])
+def test_containerd_edits_the_import_that_would_win(major, systemd_cgroup):
+    nvidias = (
+        f"version = 2\n[plugins.{CRI[2]}.containerd.runtimes.nvidia.options]\n"
+        'BinaryName = "/usr/bin/nvidia-container-runtime"\n'
+    )
+    edit, runtimes, _, _ = configured(kubernetes_config(2), nvidias, "oom_score = 1", major=major)
+    assert edit.path == "1"
+    assert runtimes["nvidia"]["options"]["BinaryName"] == SHIM
+    assert runtimes["nvidia"]["options"].get("SystemdCgroup") is systemd_cgroup
+
+
+def test_containerd_refuses_a_version_from_the_future():
+    with pytest.raises(ConfigError, match=r"0:2: .*versions 1 to 4"):
+        configured("\nversion = 5\n")
+
+
+def test_crio_copies_the_default_handler():
+    packaged = toml(
+        '[crio.runtime]\ndefault_runtime = "crun"\n[crio.runtime.runtimes.crun]\n'
+        'runtime_path = "/usr/libexec/crio/crun"\nruntime_root = "/run/crun"\n'
+        'monitor_path = "/usr/libexec/crio/conmon"\nplatform_runtime_paths = {"a/b" = "/c"}\n'
+    )
+    drop_in = toml("")
+    assert crio.configure([packaged], drop_in, AS_DEFAULT) == "/usr/libexec/crio/crun"
+    assert tomllib.loads(drop_in.text)["crio"]["runtime"] == {
+        "default_runtime": "nvidia",
+        "runtimes": {
+            "nvidia": {
+                "runtime_path": SHIM,
+                "runtime_type": "oci",
+                "runtime_root": "/run/crun",
+                "monitor_path": "/usr/libexec/crio/conmon",
+            }
+        },
+    }
+
+
+def test_a_hooks_entry_that_is_taken_over_keeps_its_conditions():
+    when = {"annotations": {"gpu": "yes"}}
+    nvidias = {"version": "1.0.0", "hook": {"path": "/x"}, "when": when, "stages": ["prestart"]}
+    edit = podman.hook_entry(Document("f", json.dumps(nvidias).encode(), "json"), "/g")
+    entry = json.loads(edit.after)
+    assert (entry["when"], entry["hook"]["path"]) == (when, "/g")
+    assert entry["hook"]["env"][0].startswith("PATH=/")
+
+
+class DockerFile(Engine):
+    """Docker's file, and no daemon."""
+
+    name = "docker"
+
+    def plan(self, options):
+        document = disk.read_document(self.config_file, "json")
+        docker.configure(document, options)
+        return [Edit.of(document, docker.RUNTIMES)]
+
+
+class ContainerdFile(Engine):
+    name = "containerd"
+
+    def plan(self, options):
+        return [containerd.configure(containerd.load(self.config_file), options, 1, [])[0]]
+
+
+class Site:
+    def __init__(self, directory, kind):
+        self.path, self.state, self.kind = directory / "etc/config", str(directory / "state"), kind
+
+    def write(self, data):
+        self.path.parent.mkdir(exist_ok=True)
+        self.path.write_bytes(data)
+
+    def read(self):
+        return self.path.read_bytes() if self.path.exists() else None
+
+    def edit(self, key, value):
+        document = disk.read_document(str(self.path), "json" if self.kind is DockerFile else "toml")
+        document.put(key, value)
+        self.write(document.to_bytes())
+
+    def install(self, options=AS_DEFAULT):
+        ledger = Ledger(self.state)
+        change = plan_install(self.kind(str(self.path)), options, ledger)
+        Transaction(change, ledger, "safe").run()
+        return change.state
+
+    def uninstall(self):
+        ledger = Ledger(self.state)
+        if self.kind.name in ledger.parts:
+            Transaction(plan_uninstall(self.kind(), ledger), ledger, "safe").run()
+
+
+@pytest.fixture
+def docker_site(tmp_path):
+    return Site(tmp_path, DockerFile)
+
+
+SAVED = {
+    "empty": lambda text: b"",
+    "blank": lambda text: b" \r\n\n",
+    "plain": str.encode,
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "spaced": lambda text: ("\n\t" + text.replace("\n", "  \n\n ").rstrip()).encode(),
+}
+SAMPLES = {DockerFile: '{\n  "debug": true\n}\n', ContainerdFile: kubernetes_config(2)}
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("kind", SAMPLES)
+def test_a_linked_file_comes_back_byte_for_byte(tmp_path, kind, saved):
+    site, real = Site(tmp_path, kind), tmp_path / "real"
+    real.write_bytes(original := SAVED[saved](SAMPLES[kind]))
+    real.chmod(0o640)
+    site.path.parent.mkdir()
+    site.path.symlink_to("../real")
+    assert [site.install(PLAIN), site.install(), site.install()][1:] == ["written", "unchanged"]
+    assert SHIM.encode() in real.read_bytes()
+    site.uninstall()
+    assert real.read_bytes() == original
+    assert site.path.is_symlink() and real.stat().st_mode & 0o777 == 0o640
+    assert not os.listdir(site.state)
+
+
+def test_a_missing_file_and_its_directory_go_again(docker_site):
+    docker_site.install()
+    assert json.loads(docker_site.read())["default-runtime"] == "nvidia"
+    docker_site.uninstall()
+    assert not docker_site.path.parent.exists()
+
+
+@pytest.mark.parametrize("again", [False, True])
+def test_after_an_edit_only_our_part_goes(docker_site, again):
+    nvidias = {"nvidia": {"path": "nvidia-container-runtime", "args": []}}
+    docker_site.write(json.dumps({"runtimes": nvidias}, indent=2).encode())
+    docker_site.install(PLAIN if again else AS_DEFAULT)
+    docker_site.edit(("mtu",), 9000)
+    if again:
+        docker_site.install()
+    docker_site.uninstall()
+    assert docker_site.read() == json.dumps({"runtimes": nvidias, "mtu": 9000}, indent=2).encode()
+
+
+def test_nothing_is_left_that_would_stop_the_engine(docker_site):
+    docker_site.install(PLAIN)
+    docker_site.edit(("default-runtime",), "nvidia")
+    docker_site.edit(("runtimes", "nvidia", "runtimeArgs"), ["--debug"])
+    docker_site.edit(("runtimes", "runsc", "path"), "/runsc")
+    docker_site.uninstall()
+    assert json.loads(docker_site.read()) == {"runtimes": {"runsc": {"path": "/runsc"}}}
+
+
+def test_a_runtime_that_the_user_has_repointed_stays(docker_site):
+    docker_site.install(PLAIN)
+    docker_site.edit(("runtimes", "nvidia", "path"), "/theirs")
+    docker_site.uninstall()
+    assert json.loads(docker_site.read()) == {"runtimes": {"nvidia": {"path": "/theirs"}}}
+
+
+def test_containerd_keeps_later_comments_and_settings(tmp_path):
+    site = Site(tmp_path, ContainerdFile)
+    site.write(original := kubernetes_config(2).encode())
+    site.install()
+    site.write(site.read() + (later := b"# Mine.\n[debug]\nlevel = 'info'\n"))
+    site.uninstall()
+    assert site.read() == original + later
+
+
+def test_containerd_keeps_runc_once_another_runtime_needs_it(tmp_path):
+    site = Site(tmp_path, ContainerdFile)
+    site.install()
+    runtimes = ("plugins", CRI[2].strip('"'), "containerd", "runtimes")
+    site.edit((*runtimes, "kata", "runtime_type"), "kata")
+    site.uninstall()
+    table = tomllib.loads(site.read().decode())
+    assert table["version"] == 2
+    assert lookup(table, runtimes[:-1]) == {
+        "runtimes": {"runc": {"runtime_type": RUNC_TYPE}, "kata": {"runtime_type": "kata"}}
+    }
+
+
+def test_a_failed_check_rolls_back(docker_site):
+    class Fussy(DockerFile):
+        def config_problem(self, options):
+            return "no shims here" * (SHIM.encode() in docker_site.read())
+
+    docker_site.write(b"{ }")
+    docker_site.kind = Fussy
+    with pytest.raises(daemons.EngineError, match="no shims here; its files are as they were"):
+        docker_site.install()
+    assert docker_site.read() == b"{ }" and not os.listdir(docker_site.state)
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format": 1, "parts": {"a": 1}}', '{"format": 2}'])
+def test_a_bad_record_changes_nothing(docker_site, text):
+    docker_site.install()
+    installed = docker_site.read()
+    with open(f"{docker_site.state}/install.json", "w") as record:
+        record.write(text)
+    with pytest.raises(ConfigError, match=r"install\.json is (damaged|from a newer)"):
+        docker_site.uninstall()
+    assert docker_site.read() == installed
+
+
+def killed_at(step, action):
+    """Run `action` in a child that gets SIGKILL before its `step`th change to the disk."""
+    if pid := os.fork():
+        status = os.waitpid(pid, 0)[1]
+        assert status in (0, signal.SIGKILL)
+        return status != 0
+    steps = iter(range(step, -1, -1))
+
+    def fused(call):
+        return lambda *args: call(*args) if next(steps) else os.kill(os.getpid(), signal.SIGKILL)
+
+    for name in ("write", "rename", "unlink", "mkdir", "rmdir", "fchmod"):
+        setattr(os, name, fused(getattr(os, name)))
+    try:
+        action()
+    except BaseException:
+        os._exit(1)
+    os._exit(0)
+
+
+@pytest.mark.parametrize("original", [None, b'{"debug": true}\r\n'])
+def test_a_kill_at_any_step_is_recoverable(docker_site, original):
+    if original:
+        docker_site.write(original)
+    actions = [docker_site.install, lambda: docker_site.install(PLAIN), docker_site.uninstall]
+    chance, kills = random.Random(5), 0
+    for _ in range(40):
+        for _ in range(3):
+            kills += killed_at(chance.randrange(14), chance.choice(actions))
+            assert docker_site.read() == original or SHIM.encode() in docker_site.read()
+        docker_site.uninstall()
+        assert docker_site.read() == original
+        assert [*docker_site.path.parent.glob(".*")] == []
+    assert kills > 40
