@@ -171,18 +171,18 @@ class Containerd(Engine):
     def plan(self, options: Options) -> list[Edit]:
         if self._is_cri_disabled():
             self.notes.append("its CRI plugin is disabled, and only that plugin uses the runtime")
-        edit, runtime = configure(load(self.config_file), options, self._major, self.notes)
+        main, *imports = load(self.config_file)
+        if imports and self._major == 1 and (loaded := self._dump()[0].get("imports")):
+            # Early releases do not expand a relative pattern. Their dump lists what they read.
+            imports = [one for one in imports if any(same_file(one.path, p) for p in loaded)]
+        edit, runtime = configure([main, *imports], options, self._major, self.notes)
         return [edit, *wrapped.agree(options, runtime, self.notes)]
 
     def config_problem(self, options: Options | None) -> str:
-        path = self.config_file if os.path.exists(self.config_file) else os.devnull
-        dump = daemons.run(self.program, "--config", path, "config", "dump")
-        if dump.returncode or not options or self._is_cri_disabled():
-            return daemons.complaint(dump)
-        try:
-            plugins = tomllib.loads(dump.stdout).get("plugins", {})
-        except tomllib.TOMLDecodeError:
-            return ""
+        dump, problem = self._dump()
+        if not dump or not options or self._is_cri_disabled():
+            return problem
+        plugins = dump.get("plugins", {})
         key = ("containerd", "runtimes", options.runtime_name, *_PROGRAM)
         if any(lookup(plugin, key) == options.shim for plugin in plugins.values()):
             return ""
@@ -211,6 +211,17 @@ class Containerd(Engine):
         if process and process.service() == unit:
             return bool(docker.containers_at_stake(process))
         return super()._is_at_stake(unit)
+
+    def _dump(self) -> tuple[Table, str]:
+        """The configuration as containerd understands it, or else why it does not."""
+        if not places.find_programs(self.program):
+            return {}, ""
+        path = self.config_file if os.path.exists(self.config_file) else os.devnull
+        dump = daemons.run(self.program, "--config", path, "config", "dump")
+        try:
+            return tomllib.loads(dump.stdout), daemons.complaint(dump)
+        except tomllib.TOMLDecodeError:
+            return {}, daemons.complaint(dump)
 
     def _is_cri_disabled(self) -> bool:
         main = disk.read_document(self.config_file, "toml")

@@ -67,10 +67,16 @@ class Docker(Engine):
 
     def config_problem(self, options: Options | None) -> str:
         process = self.process()
-        program = process.program if process else "dockerd"
-        # Before Docker 23 there is no such flag: that fails before the edit too, and is ignored.
-        result = daemons.run(program, "--validate", "--config-file", self._existing_file())
-        return daemons.complaint(result)
+        programs = places.find_programs(process.program if process else "dockerd")
+        if not programs:
+            return ""
+        # It judges the file and its flags together.
+        flags = [*process.args[1:]] if process else []
+        if os.path.exists(self.config_file):
+            flags += ["--config-file", self.config_file]
+        result = daemons.run(programs[0], "--validate", *flags)
+        # Before Docker 23 only a reload can tell.
+        return "" if "unknown flag" in result.stderr else daemons.complaint(result)
 
     def stepping_stone(self, edit: Edit) -> bytes | None:
         """On a reload, a key that has gone from the file keeps its value."""
@@ -105,9 +111,6 @@ class Docker(Engine):
         if count and not info.get("LiveRestoreEnabled"):
             return f"that would stop {count} running container{'s' * (count > 1)}"
         return ""
-
-    def _existing_file(self) -> str:
-        return self.config_file if os.path.exists(self.config_file) else os.devnull
 
     def _info(self, process: Process) -> dict[str, Any] | None:
         hosts = process.flags("-H", "--host")

@@ -112,7 +112,7 @@ class Transaction:
         self._change = change
         self._engine = change.engine
         self._ledger = ledger
-        self._restart = restart
+        self._restart: Restart = restart
         self._previous = ledger.parts.get(change.engine.name)
         self._interrupted = self._previous is not None and self._previous.in_progress
         self._process = change.engine.process()
@@ -134,13 +134,15 @@ class Transaction:
             change.state = "unchanged"
             self._finish()
             return
-        # What was wrong before is no reason to roll back.
-        was_sound = not engine.config_problem(None)
+        # What was wrong before is no reason to roll back, but the engine would not restart on it.
+        if problem := engine.config_problem(None):
+            engine.notes.append(f"it could not read its configuration even before: {problem}")
+            self._restart = "never"
         if self._process:
             self._old_faults = engine.faults(self._process)
         self._begin()
         try:
-            change.state = self._bring_into_force(self._write(change.edits, check=was_sound))
+            change.state = self._bring_into_force(self._write(change.edits, check=not problem))
         except (GpuhookError, KeyboardInterrupt) as error:
             outcome = self._roll_back()
             if isinstance(error, KeyboardInterrupt):
@@ -215,7 +217,7 @@ class Transaction:
 
     def _obstacle(self, process: Process | None) -> str:
         if self._restart == "never":
-            return "none was wanted"
+            return "it was left alone"
         if not self._unit:
             return "systemd does not run it"
         if process and self._restart == "safe":

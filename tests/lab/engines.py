@@ -144,7 +144,7 @@ class Engines:
         if not root.exists():
             sh("cp", "--archive", image_root(), root)
         self.host.cleanups.callback(self.ctr, "task", "delete", "--force", name)
-        return self.ctr("run", *flags, "--rootfs", root, name, *args)
+        return self.ctr("run", *flags, f"--env=PATH={SYSTEM_PATH}", "--rootfs", root, name, *args)
 
     # Docker.
 

@@ -10,10 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.lab import engines as lab_engines
 from tests.lab.base import BUNDLE, SYSTEM_PATH, checked, run, sh, write
 from tests.lab.engines import CONTAINERD_TOML, DAEMON_JSON, generations, product_files
 
 pytestmark = pytest.mark.labs("v1-systemd")
+engines = lab_engines.engines
 SHIM = str(BUNDLE / "bin/gpuhook-runtime")
 CRI = {1: "cri", 2: '"io.containerd.grpc.v1.cri"', 3: '"io.containerd.cri.v1.runtime"'}
 SLEEP = ("sleep", "86400")
@@ -42,6 +44,11 @@ def kubernetes_config(version):
 """
 
 
+def dump_command():
+    path = CONTAINERD_TOML if CONTAINERD_TOML.exists() else os.devnull
+    return "containerd", "--config", path, "config", "dump"
+
+
 def dump():
     """`containerd config dump` by dotted key, without the keys that are at their zero value."""
 
@@ -50,7 +57,7 @@ def dump():
             return {path: table} if table else {}
         return {k: v for name in table for k, v in leaves(table[name], f"{path}.{name}").items()}
 
-    return leaves(tomllib.loads(sh("containerd", "config", "dump")), "")
+    return leaves(tomllib.loads(sh(*dump_command())), "")
 
 
 def added_runtime(before, after):
@@ -112,7 +119,7 @@ def test_containerd_files_as_people_save_them(engines, gpuhook):
     for way in WAYS:
         original = saved_as(CONTAINERD_TOML, kubernetes_config(2), way)
         # containerd 2 itself cannot read a file with a BOM.
-        is_readable = run("containerd", "config", "dump").returncode == 0
+        is_readable = run(*dump_command()).returncode == 0
         assert is_readable or (way, engines.age) == ("bom", "new")
         before = dump() if is_readable else None
         checked(gpuhook("install", "--no-units"))
@@ -128,9 +135,10 @@ def test_containerd_files_as_people_save_them(engines, gpuhook):
 
 
 @generations("containerd")
-def test_containerd_with_nvidias_drop_in(engines, gpuhook):
+@pytest.mark.parametrize("pattern", ["/etc/containerd/conf.d/*.toml", "conf.d/*.toml"])
+def test_containerd_with_nvidias_drop_in(engines, gpuhook, pattern):
     engines.add("containerd")
-    main = 'imports = ["conf.d/*.toml"]\n' + kubernetes_config(2)
+    main = f'imports = ["{pattern}"]\n' + kubernetes_config(2)
     nvidias = kubernetes_config(2) + kubernetes_config(2).partition('my-cni"\n')[2].replace(
         "runtimes.runc", "runtimes.nvidia"
     )
@@ -139,7 +147,8 @@ def test_containerd_with_nvidias_drop_in(engines, gpuhook):
     drop_in = write("/etc/containerd/conf.d/99-nvidia.toml", nvidias)
     before = dump()
     checked(gpuhook("install"))
-    assert [value for key, value in dump().items() if before.get(key) != value] == [SHIM]
+    changed = {key: value for key, value in dump().items() if before.get(key) != value}
+    assert SHIM in changed.values() and all(".runtimes.nvidia." in key for key in changed)
     checked(gpuhook("uninstall"))
     assert (CONTAINERD_TOML.read_text(), drop_in.read_text()) == (main, nvidias)
 
@@ -183,6 +192,15 @@ def test_an_engine_that_does_not_come_back_is_rolled_back(engines, gpuhook):
     assert CONTAINERD_TOML.read_text() == kubernetes_config(2)
     checked(engines.ctr("version"))
     assert product_files() == [] and not Path("/var/lib/gpuhook/install.json").exists()
+
+
+@generations("containerd", slow=["old"])
+def test_an_engine_is_not_restarted_on_a_file_that_it_could_not_read(engines, gpuhook):
+    engines.start_containerd()
+    write(CONTAINERD_TOML, 'version = 2\noom_score = "high"\n')
+    waiting = part(gpuhook("install", "--json"), "containerd")
+    assert waiting["state"] == "restart-needed" and "even before" in str(waiting["notes"])
+    checked(engines.ctr("version"))
 
 
 @generations("docker")

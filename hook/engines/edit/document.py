@@ -57,7 +57,7 @@ class Document:
             for name in sorted(value, key=lambda name: isinstance(value[name], dict)):
                 self.put((*key, name), value[name])
         elif present != value or type(present) is not type(value):
-            if isinstance(present, dict):
+            if isinstance(present, dict) and self.syntax == "toml":
                 self.remove(key)
             self._change(key, value)
 
