@@ -18,15 +18,16 @@ linux = module(
     """
     int mount(const char *, const char *, const char *, unsigned long, const char *);
     int setns(int, int);
-    int setfsuid(unsigned);
-    int setfsgid(unsigned);
+    int set_file_owner(unsigned, unsigned);
     int open_resolved(int, const char *, uint64_t flags, uint64_t resolve);
     """,
     """
+    #include <linux/securebits.h>
     #include <sched.h>
     #include <stdint.h>
     #include <sys/fsuid.h>
     #include <sys/mount.h>
+    #include <sys/prctl.h>
     #include <sys/syscall.h>
     #include <unistd.h>
 
@@ -37,6 +38,16 @@ linux = module(
     static int open_resolved(int dir, const char *path, uint64_t flags, uint64_t resolve) {
         struct { uint64_t flags, mode, resolve; } how = {flags, 0, resolve};
         return syscall(SYS_openat2, dir, path, &how, sizeof how);
+    }
+
+    /* Without the secure bit, leaving uid 0 would cost the capabilities over files. */
+    static int set_file_owner(unsigned uid, unsigned gid) {
+        int bits = prctl(PR_GET_SECUREBITS);
+        if (bits < 0 || prctl(PR_SET_SECUREBITS, bits | SECBIT_NO_SETUID_FIXUP) < 0)
+            return -1;
+        setfsgid(gid);
+        setfsuid(uid);
+        return prctl(PR_SET_SECUREBITS, bits);
     }
     """,
 )
