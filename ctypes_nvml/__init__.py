@@ -1,0 +1,58 @@
+"""NVML behind a process boundary, where it can hang or crash alone.
+
+    for gpu in ctypes_nvml.inventory(deadline=10):
+        print(gpu["index"], gpu["uuid"])
+
+The names in `__all__` are public. The submodules are internal.
+"""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable
+from functools import partial
+
+from ctypes_nvml import queries
+from ctypes_nvml.errors import NvmlError
+from ctypes_nvml.isolation import call as call_isolated
+from ctypes_nvml.queries import GpuInfo, MigInfo
+
+__all__ = ["GpuInfo", "MigInfo", "NvmlError", "call_isolated", "cuda_version", "inventory"]
+
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 2.0
+
+
+def inventory(
+    library: str = "libnvidia-ml.so.1",
+    *,
+    deadline: float = 10,
+    attempts: int = 5,
+    user: tuple[int, int] | None = None,
+    before_retry: Callable[[NvmlError], None] | None = None,
+) -> list[GpuInfo]:
+    """Every GPU, in NVML's order. One that cannot be queried keeps its place, with a `fault`.
+
+    Transient errors and crashes are retried, each time in a new child, for at most `deadline`
+    seconds in all. `before_retry` may raise to stop that. `user` is a uid and gid for the child.
+    """
+    end = time.monotonic() + deadline
+    pause = _FIRST_PAUSE_SECONDS
+    while True:
+        attempts -= 1
+        try:
+            query = partial(queries.gpus, library, tolerant=attempts < 1)
+            return call_isolated(query, end - time.monotonic(), user)
+        except NvmlError as error:
+            if not error.transient or attempts < 1 or time.monotonic() + pause >= end:
+                raise
+            time.sleep(random.uniform(pause / 2, pause))
+            pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
+            if before_retry:
+                before_retry(error)
+
+
+def cuda_version(library: str = "libcuda.so.1", *, deadline: float = 10) -> str:
+    """The highest CUDA version that this libcuda supports, as "12.4". It needs no GPU."""
+    return call_isolated(lambda: queries.cuda_version(library), deadline)

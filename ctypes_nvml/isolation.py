@@ -1,0 +1,117 @@
+"""Run a function in a child process that can be abandoned."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import select
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn, TypeVar
+
+from ctypes_nvml.errors import NvmlError
+
+Result = TypeVar("Result")
+PROCESS_NAME = "gpuhook-nvml"
+_REAP_SECONDS = 0.2
+
+
+def call(
+    function: Callable[[], Result], deadline: float, user: tuple[int, int] | None = None
+) -> Result:
+    """The result travels as JSON. Raises NvmlError if the child fails, crashes or is late."""
+    reader, writer = os.pipe()
+    child = os.fork()
+    if child == 0:
+        _serve(function, writer, deadline, user)
+    os.close(writer)
+    try:
+        line = _read_line(reader, time.monotonic() + deadline)
+    finally:
+        os.close(reader)
+        status = _end(child)
+    if line is None:
+        raise NvmlError(f"no answer in {deadline:.0f} s")
+    if not line.endswith(b"\n"):
+        how = signal.strsignal(os.WTERMSIG(status)) if os.WIFSIGNALED(status) else "exited"
+        raise NvmlError(f"it crashed ({how})", transient=True)
+    answer = json.loads(line)
+    if "error" in answer:
+        raise NvmlError(answer["error"], answer["code"])
+    result: Result = answer["result"]
+    return result
+
+
+def leave_descriptors(keep: int) -> int:
+    """Let go of everything but `keep`: a runtime waits until its hook's pipes are closed."""
+    while keep < 3:
+        keep = os.dup(keep)
+    null = os.open(os.devnull, os.O_RDWR)
+    for standard in range(3):
+        os.dup2(null, standard)
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if fd > 2 and fd != keep:
+            with suppress(OSError):
+                os.close(fd)
+    os.chdir("/")
+    return keep
+
+
+def rename_process(name: str) -> None:
+    with suppress(OSError), open("/proc/self/comm", "w") as comm:
+        comm.write(name)
+
+
+def _serve(
+    function: Callable[[], object], writer: int, deadline: float, user: tuple[int, int] | None
+) -> NoReturn:
+    try:
+        writer = leave_descriptors(writer)
+        rename_process(PROCESS_NAME)
+        # Even with its parent killed, a hung child must not hold the module for ever.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(math.ceil(max(deadline, 0)) + 1)
+        answer: dict[str, object]
+        try:
+            if user:
+                os.setgroups([])
+                os.setgid(user[1])
+                os.setuid(user[0])
+            answer = {"result": function()}
+        except Exception as error:
+            answer = {"error": str(error), "code": getattr(error, "code", None)}
+        with open(writer, "w") as pipe:
+            pipe.write(json.dumps(answer) + "\n")
+    finally:
+        os._exit(0)
+
+
+def _read_line(reader: int, end: float) -> bytes | None:
+    """What the child wrote before it finished or died, or None when time ran out."""
+    data = b""
+    poller = select.poll()
+    poller.register(reader, select.POLLIN)
+    while not data.endswith(b"\n"):
+        if not poller.poll(max(end - time.monotonic(), 0) * 1000):
+            return None
+        if not (chunk := os.read(reader, 1 << 16)):
+            break
+        data += chunk
+    return data
+
+
+def _end(child: int) -> int:
+    """Kill and reap the child. One that is stuck in the driver is left to die when it can."""
+    with suppress(ProcessLookupError):
+        os.kill(child, signal.SIGKILL)
+    end = time.monotonic() + _REAP_SECONDS
+    with suppress(ChildProcessError):
+        while time.monotonic() < end:
+            pid, status = os.waitpid(child, os.WNOHANG)
+            if pid:
+                return status
+            time.sleep(0.001)
+    return 0
