@@ -1,0 +1,216 @@
+"""glibc's ld.so.cache, read as untrusted data, and extended without running ldconfig.
+
+A cache is a header, a table of entries in descending name order, strings, and optionally an
+extension. Entries stay as plain words, so that a merge costs little even with thousands.
+"""
+
+from __future__ import annotations
+
+import _struct as struct
+
+from hook.files import MIB
+from hook.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+PATH = "/etc/ld.so.cache"
+SIZE_LIMIT = 4 * MIB
+
+_MAGIC = b"glibc-ld.so.cache1.1"
+_OLD_MAGIC = b"ld.so-1.7.0"
+_HEADER_SIZE, _OLD_HEADER_SIZE = 48, 16
+_OLD_ENTRY_WORDS = 3
+# An entry is: flags, name, path, OS version, and two words of hardware capabilities.
+_ENTRY_WORDS = 6
+_ENTRY_SIZE = 4 * _ENTRY_WORDS
+_LITTLE_ENDIAN = 2
+_EXTENSION_MAGIC = 0xEAA42174
+_HWCAPS_SECTION = 1
+_STRING_LIMIT = 4096
+_NAME_LIMIT = 255
+
+
+class Entry(Record):
+    name: str
+    path: str
+    flags: int
+
+
+def _words(data: bytes, start: int, count: int) -> list[int]:
+    chunk = data[start : start + 4 * count]
+    if len(chunk) != 4 * count:
+        raise ValueError("it is cut short")
+    return memoryview(chunk).cast("I").tolist()
+
+
+def _pack(words: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(words)}I", *words)
+
+
+def sort_key(name: bytes) -> list[int]:
+    """The loader's order: a run of digits counts as a number, and is above any other character."""
+    key: list[int] = []
+    in_number = False
+    for char in name:
+        if not 48 <= char <= 57:
+            key.append(char)
+            in_number = False
+        elif in_number:
+            key[-1] = 256 + (key[-1] - 256) * 10 + char - 48
+        else:
+            key.append(256 + char - 48)
+            in_number = True
+    return key
+
+
+class Cache:
+    """Raises ValueError for data that the loader would not accept. b"" is an empty cache."""
+
+    def __init__(self, data: bytes = b"") -> None:
+        self._table: list[int] = []
+        self._data = b""  # What the table's string offsets count from.
+        self._strings_start = 0
+        self._hwcaps: list[int] = []
+        self._keys: dict[int, list[int]] = {}
+        if data.startswith(_OLD_MAGIC):
+            self._read_old(data)
+        elif data:
+            self._read_new(data, standalone=True)
+        offsets = self._table[1::_ENTRY_WORDS] + self._table[2::_ENTRY_WORDS] + self._hwcaps
+        last_end = self._data.rfind(b"\0")
+        if offsets and not self._strings_start <= min(offsets) <= max(offsets) <= last_end:
+            raise ValueError("an entry points outside its strings")
+
+    def _read_old(self, data: bytes) -> None:
+        (count,) = _words(data, _OLD_HEADER_SIZE - 4, 1)
+        old = _words(data, _OLD_HEADER_SIZE, count * _OLD_ENTRY_WORDS)
+        end = _OLD_HEADER_SIZE + 4 * len(old)
+        # Until glibc 2.32, ldconfig wrote both formats, the new one inside the old one's strings.
+        embedded = data[end + -end % 8 :]
+        if embedded.startswith(_MAGIC):
+            self._read_new(embedded, standalone=False)
+            return
+        self._data = data[end:]
+        for start in range(0, len(old), _OLD_ENTRY_WORDS):
+            self._table += (*old[start : start + _OLD_ENTRY_WORDS], 0, 0, 0)
+
+    def _read_new(self, data: bytes, standalone: bool) -> None:
+        if not data.startswith(_MAGIC):
+            raise ValueError("it is not an ld.so.cache")
+        count, strings_size, flags, extension = _words(data, len(_MAGIC), 4)
+        if flags & 3 not in (0, _LITTLE_ENDIAN):
+            raise ValueError("it is for another byte order")
+        self._table = _words(data, _HEADER_SIZE, count * _ENTRY_WORDS)
+        self._strings_start = _HEADER_SIZE + count * _ENTRY_SIZE
+        self._data = data[: self._strings_start + strings_size]
+        # Without the extension the loader passes over glibc-hwcaps entries, to the plain ones.
+        if extension and standalone:
+            magic, sections = _words(data, extension, 2)
+            for number in range(min(sections, 16) if magic == _EXTENSION_MAGIC else 0):
+                tag, _, start, size = _words(data, extension + 8 + 16 * number, 4)
+                if tag == _HWCAPS_SECTION:
+                    self._hwcaps = _words(data, start, size // 4)
+
+    def __len__(self) -> int:
+        return len(self._table) // _ENTRY_WORDS
+
+    def _string(self, index: int, word: int, limit: int = _STRING_LIMIT) -> bytes:
+        start = self._table[index * _ENTRY_WORDS + word]
+        end = self._data.find(b"\0", start, start + limit)
+        return self._data[start : end if end >= 0 else start + limit]
+
+    def entries(self) -> list[Entry]:
+        return [
+            Entry(
+                self._string(index, 1).decode(errors="surrogateescape"),
+                self._string(index, 2).decode(errors="surrogateescape"),
+                self._table[index * _ENTRY_WORDS],
+            )
+            for index in range(len(self))
+        ]
+
+    def _key(self, index: int) -> list[int]:
+        if index not in self._keys:
+            self._keys[index] = sort_key(self._string(index, 1, _NAME_LIMIT))
+        return self._keys[index]
+
+    def _first_not_above(self, key: list[int], low: int) -> int:
+        if low == len(self) or self._key(low) <= key:
+            return low  # A driver's libraries are mostly neighbours.
+        high = len(self)
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if self._key(middle) > key else (low, middle)
+        return low
+
+    def merged(self, additions: Sequence[Entry], stale_prefixes: Sequence[str] = ()) -> bytes:
+        """This cache with `additions`, in the new format, which every glibc since 2.2 reads.
+
+        An addition replaces the entries with its name and flags. Entries whose path starts
+        with one of `stale_prefixes` go as well.
+        """
+        prefixes = tuple(p.encode() for p in stale_prefixes if p.encode() in self._data)
+        everything = range(len(self) if prefixes else 0)
+        dropped = {index for index in everything if self._string(index, 2).startswith(prefixes)}
+        strings = bytearray(self._data[self._strings_start :])
+        inserted: dict[int, list[int]] = {}
+        position = 0
+        keyed = [
+            (sort_key(entry.name.encode()), entry.flags, entry.path, entry) for entry in additions
+        ]
+        for key, *_, entry in sorted(keyed, key=lambda item: item[:3], reverse=True):
+            position = same = self._first_not_above(key, position)
+            while same < len(self) and self._key(same) == key:
+                if self._table[same * _ENTRY_WORDS] == entry.flags:
+                    dropped.add(same)
+                same += 1
+            # A root that is started again and again reuses its strings, and does not grow.
+            path = self._intern(strings, entry.path, search=bool(prefixes))
+            if entry.path.endswith(f"/{entry.name}"):
+                name = path + len(entry.path.encode()) - len(entry.name.encode())
+            else:
+                name = self._intern(strings, entry.name, search=True)
+            inserted.setdefault(position, []).extend((entry.flags, name, path, 0, 0, 0))
+
+        table: list[int] = []
+        copied = 0
+        for index in sorted({*inserted, *dropped}):
+            table += self._table[copied * _ENTRY_WORDS : index * _ENTRY_WORDS]
+            table += inserted.get(index, ())
+            copied = index + (index in dropped)
+        table += self._table[copied * _ENTRY_WORDS :]
+        return self._serialise(table, bytes(strings))
+
+    def _intern(self, strings: bytearray, text: str, search: bool) -> int:
+        encoded = text.encode() + b"\0"
+        offset = strings.find(encoded) if search else -1
+        if offset < 0:
+            offset = len(strings)
+            strings += encoded
+        return self._strings_start + offset
+
+    def _serialise(self, table: list[int], strings: bytes) -> bytes:
+        strings_start = _HEADER_SIZE + 4 * len(table)
+        shift = strings_start - self._strings_start
+        for word in (1, 2):
+            table[word::_ENTRY_WORDS] = [offset + shift for offset in table[word::_ENTRY_WORDS]]
+        extension_start = 0
+        extension = b""
+        if self._hwcaps:
+            strings += bytes(-len(strings) % 4)
+            extension_start = strings_start + len(strings)
+            section = (_HWCAPS_SECTION, 0, extension_start + 24, 4 * len(self._hwcaps))
+            names = (offset + shift for offset in self._hwcaps)
+            extension = _pack((_EXTENSION_MAGIC, 1, *section, *names))
+        header = (
+            len(table) // _ENTRY_WORDS,
+            len(strings),
+            _LITTLE_ENDIAN,
+            extension_start,
+            0,
+            0,
+            0,
+        )
+        return _MAGIC + _pack((*header, *table)) + strings + extension

@@ -1,0 +1,128 @@
+"""Working inside a container's mount namespace, before it has pivoted to its root."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from cgroups.location import unescape
+from hook import files
+from hook.errors import ContainerError
+from hook.files import Descriptor
+from hook.linux import descriptors, mounts, syscalls
+
+
+def _namespace(pid: int | str, kind: str) -> tuple[int, int]:
+    return descriptors.identity(os.stat(f"/proc/{pid}/ns/{kind}"))
+
+
+def shares(pid: int, kind: str, other: int | str = "self") -> bool:
+    try:
+        return _namespace(pid, kind) == _namespace(other, kind)
+    except PermissionError:
+        return False
+
+
+def mapped_root(pid: int) -> tuple[int, int] | None:
+    """Who the process's root user is for us, or None when it has our user namespace."""
+    if shares(pid, "user"):
+        return None
+    uid, gid = (
+        _lowest_outside_id(files.read_text(f"/proc/{pid}/{kind}_map")) for kind in ("uid", "gid")
+    )
+    return uid, gid
+
+
+def _lowest_outside_id(id_map: str) -> int:
+    ranges = [tuple(map(int, line.split())) for line in id_map.splitlines()]
+    return min(ranges)[1] if ranges else 0
+
+
+class FileOwner:
+    """Create files as a user namespace's root, which its filesystems insist on."""
+
+    def __init__(self, owner: tuple[int, int] | None) -> None:
+        self._owner = owner
+
+    def __enter__(self) -> None:
+        if self._owner:
+            syscalls.set_file_owner(*self._owner)
+
+    def __exit__(self, *_: object) -> None:
+        if self._owner:
+            syscalls.set_file_owner(os.geteuid(), os.getegid())
+
+
+class MountNamespace:
+    """Inside this block we are in the process's mount namespace, and nothing can be imported."""
+
+    def __init__(self, pid: int) -> None:
+        if shares(pid, "mnt", 1):
+            raise ContainerError(
+                f"process {pid} has the host's mount namespace; give the container one of its own"
+            )
+        self._pid = pid
+        self._may_return = True
+        # Who creates the container's files, once inside.
+        self.owner = mapped_root(pid)
+
+    def __enter__(self) -> MountNamespace:
+        descriptors.own_proc()
+        self._home = Descriptor(os.open("/proc/self/ns/mnt", os.O_RDONLY))
+        self._home_root = Descriptor(os.open("/", os.O_PATH))
+        # This file shows the namespace that it was opened in.
+        self._home_mounts = Descriptor(os.open("/proc/self/mountinfo", os.O_RDONLY))
+        self._is_home = shares(self._pid, "mnt")
+        if self.owner and os.geteuid() != 0:
+            self._join("user", syscalls.CLONE_NEWUSER)
+            self.owner, self._may_return = None, False
+        self._join("mnt", syscalls.CLONE_NEWNS)
+        self._finders, sys.meta_path = sys.meta_path, []
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._home, self._home_root, self._home_mounts:
+            if self._may_return:
+                syscalls.setns(self._home, syscalls.CLONE_NEWNS)
+                # setns forgets a chroot.
+                os.fchdir(self._home_root)
+                os.chroot(".")
+            os.chdir("/")
+        sys.meta_path = self._finders
+
+    def _join(self, name: str, kind: int) -> None:
+        with Descriptor(os.open(f"/proc/{self._pid}/ns/{name}", os.O_RDONLY)) as fd:
+            syscalls.setns(fd, kind)
+
+    def claim(self, root: int) -> set[str]:
+        """The ids of the mounts under `root` that are the container's alone, such as its /dev.
+
+        A volume is not: what is written there lands on the host, and so may what is mounted.
+        """
+        root_id, prefix = descriptors.mount_id(root), descriptors.path_of(root) + "/"
+        table = descriptors.read_own("mountinfo")
+        host_table = None
+        if not self._is_home:
+            host_table = os.fsdecode(
+                files.read_all(self._home_mounts, "mountinfo", 256 * files.MIB)
+            )
+        own = {root_id}
+        escaped = prefix.replace("\\", "\\134").replace(" ", "\\040")
+        for line in table.split("\n"):
+            if escaped not in line and not line.startswith(f"{root_id} "):
+                continue
+            head, _, tail = line.partition(" - ")
+            mount, _, device, _, point, _, *tags = head.split(" ")
+            if mount == root_id:
+                groups = [tag for tag in tags if tag.startswith("shared:")]
+                if groups and (host_table is None or f" {groups[0]} " in host_table):
+                    with Descriptor(os.open(unescape(point), os.O_PATH)) as fd:
+                        mounts.stop_propagation(fd)
+            elif tail.startswith(("tmpfs ", "proc ")) and _is_private(device, escaped, table):
+                own.add(mount)
+        return own
+
+
+def _is_private(device: str, prefix: str, table: str) -> bool:
+    """Whether every mount of this filesystem lies under `prefix`."""
+    return all(rest.split(" ", 2)[1].startswith(prefix) for rest in table.split(f" {device} ")[1:])
