@@ -7,6 +7,13 @@ import sys
 
 from hook import files
 
+HOOK_NAMES = ("nvidia-container-runtime-hook", "nvidia-container-toolkit")
+SHIM_NAMES = (
+    "gpuhook-runtime",
+    "nvidia-container-runtime",
+    "nvidia-container-runtime.cdi",
+    "nvidia-container-runtime.legacy",
+)
 SYSTEM_RUN_DIR = "/run/gpuhook"
 # Engines call the shim with no PATH for some verbs.
 FALLBACK_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -71,7 +78,12 @@ def is_bundle() -> bool:
 def program(name: str = "gpuhook") -> str:
     """The absolute path of `gpuhook` or `gpuhook-runtime`, in the install that is running."""
     if is_bundle():
-        return f"{sys.prefix.rpartition('/')[0]}/bin/{name}"
+        home = os.path.dirname(sys.prefix)
+        # On a Kubernetes node bundles come and go, behind a link that stays.
+        base, parent = os.path.split(os.path.dirname(home))
+        if parent == "bundles" and os.path.islink(f"{base}/current"):
+            home = f"{base}/current"
+        return f"{home}/bin/{name}"
     return f"{os.path.dirname(os.path.realpath(sys.argv[0]))}/{name}"
 
 
