@@ -1,0 +1,28 @@
+"""Loading the host's own modules, as `load-kmods` allows."""
+
+from __future__ import annotations
+
+import subprocess
+
+from hook import log, places
+
+_TIMEOUT_SECONDS = 30
+
+
+def load(module: str) -> None:
+    """A failure is only logged: the driver's state then says what is missing."""
+    for program in places.find_programs("modprobe")[:1]:
+        # -b: an administrator who blacklisted the module meant it.
+        child = subprocess.Popen(
+            [program, "-b", module],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={"PATH": places.FALLBACK_PATH},
+            cwd="/",
+        )
+        try:
+            outcome = f"exited with {child.wait(_TIMEOUT_SECONDS)}"
+        except subprocess.TimeoutExpired:
+            outcome = f"is still running after {_TIMEOUT_SECONDS} s"
+        log.event("info", "modprobe", f"modprobe {module} {outcome}")
