@@ -7,14 +7,10 @@ import sys
 
 from hook import log
 from hook.errors import describe
+from hook.places import HOOK_NAMES, SHIM_NAMES
 
-HOOK_NAMES = ("nvidia-container-runtime-hook", "nvidia-container-toolkit")
-SHIM_NAMES = (
-    "gpuhook-runtime",
-    "nvidia-container-runtime",
-    "nvidia-container-runtime.cdi",
-    "nvidia-container-runtime.legacy",
-)
+__all__ = ["HOOK_NAMES", "PROGRAMS", "main"]
+
 # Each of these modules has `main(args) -> int`.
 PROGRAMS = {
     "gpuhook": "hook.cli.main",

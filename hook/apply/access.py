@@ -1,0 +1,148 @@
+"""Letting a container open its devices, and noting what was granted for `check` and `repair`.
+
+The note is an attribute of the cgroup: the container cannot forge it, and it goes when that does.
+"""
+
+from __future__ import annotations
+
+import os
+
+import cgroups
+from hook import jsonio, log, places
+from hook.driver import nodes as host_nodes
+from hook.driver.nodes import Node
+from hook.errors import ContainerError, describe
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
+    from hook.apply.note import Additions
+    from hook.config import Config
+    from hook.oci import Spec
+
+ACCESS = "rw"
+FORMAT = 1
+_ATTRIBUTE = "trusted.gpuhook.grant"
+
+
+def is_ours_to_grant(config: Config) -> bool:
+    """Without root no rule can be written, and the runtime could not write any either."""
+    return not config.no_cgroups and not places.is_rootless()
+
+
+def rule_for(node: Node) -> cgroups.Rule:
+    return cgroups.Rule("c", node.major, node.minor, ACCESS)
+
+
+def locate(pid: int, spec: Spec | None) -> cgroups.Cgroup:
+    subgroup = spec.get("annotations", dict).get("run.oci.systemd.subgroup") if spec else None
+    return cgroups.locate(pid, subgroup or "container")
+
+
+def grant(pid: int, nodes: Sequence[Node], config: Config, spec: Spec | None = None) -> None:
+    if not is_ours_to_grant(config):
+        return
+    try:
+        cgroup = locate(pid, spec)
+        if cgroup.unit:
+            host_nodes.link_by_number(nodes)
+        rules = [rule_for(node) for node in nodes]
+        cgroups.allow(cgroup, rules, policy=policy_of(spec), guard=config.guard_cgroup)
+    except OSError as error:
+        raise ContainerError(f"cannot allow the devices in the cgroup: {describe(error)}") from None
+    known = {node.path: node for node in (*noted(cgroup), *nodes)}
+    note = {"format": FORMAT, "nodes": encode(list(known.values()))}
+    try:
+        os.setxattr(cgroup.path, _ATTRIBUTE, jsonio.dumps(note))
+    except OSError as error:
+        log.event("info", "start", f"the grant could not be noted: {describe(error)}")
+
+
+def noted(cgroup: cgroups.Cgroup) -> list[Node]:
+    try:
+        return decode(jsonio.loads(os.getxattr(cgroup.path, _ATTRIBUTE)))
+    except (OSError, ValueError):
+        return []
+
+
+def encode(nodes: Sequence[Node]) -> list[list[object]]:
+    return [[node.path, node.major, node.minor] for node in nodes]
+
+
+def decode(note: Any) -> list[Node]:
+    """The nodes in a cgroup's note, or in the shim's."""
+    try:
+        rows = note["nodes"] if note["format"] == FORMAT else []
+        return [Node(str(path), int(major), int(minor)) for path, major, minor in rows]
+    except (LookupError, TypeError, ValueError):
+        return []
+
+
+def policy_of(spec: Spec | None) -> list[cgroups.Rule] | None:
+    """The spec's device list, or None when there is no telling what the runtime made of it."""
+    if spec is None:
+        return None
+    try:
+        return [parse_rule(entry) for entry in spec.items("linux.resources.devices", dict)]
+    except ValueError:
+        return None
+
+
+def parse_rule(entry: dict[str, Any]) -> cgroups.Rule:
+    kind = entry.get("type") or "a"
+    allow = entry.get("allow") is True
+    if kind == "a" and not allow:
+        return cgroups.Rule("a", None, None, "rwm", allow)
+    major, minor = (None if entry.get(key) == -1 else entry.get(key) for key in ("major", "minor"))
+    return cgroups.Rule(kind, major, minor, entry.get("access") or "", allow)
+
+
+def spec_rule(node: Node) -> dict[str, object]:
+    return {"allow": True, "type": "c", "major": node.major, "minor": node.minor, "access": ACCESS}
+
+
+def add_to_spec(
+    nodes: Sequence[Node], spec: Spec, additions: Additions, config: Config, systemd: bool
+) -> bool:
+    """Returns whether the live cgroup needs work too."""
+    rules = spec.items("linux.resources.devices", dict)
+    if not rules:
+        return True  # crun then filters nothing, and a first rule would turn filtering on.
+    if not allows_everything(rules):
+        additions.extend("linux.resources.devices", [spec_rule(node) for node in nodes])
+    if not systemd:
+        return False
+    host_nodes.link_by_number(nodes)
+    on_v1 = os.path.exists("/sys/fs/cgroup/devices/devices.list")
+    return on_v1 and config.guard_cgroup and not allows_everything(rules)
+
+
+def allows_everything(rules: Sequence[dict[str, object]]) -> bool:
+    for rule in reversed(rules):
+        if rule.get("allow") is not True:
+            return False
+        if rule.get("type") in (None, "", "a") and sorted(str(rule.get("access"))) == [*"mrw"]:
+            return rule.get("major") in (None, -1) and rule.get("minor") in (None, -1)
+    return False
+
+
+def missing_groups(nodes: Sequence[Node], spec: Spec) -> dict[int, Node]:
+    """The groups that the container's user would need for its nodes, each with one such node."""
+    uid = spec.get("process.user.uid", int)
+    groups = {spec.get("process.user.gid", int), *spec.items("process.user.additionalGids", int)}
+    return {
+        node.gid: node
+        for node in nodes
+        if uid not in (0, node.uid) and node.gid not in groups and node.mode >> 3 & 0o6 & ~node.mode
+    }
+
+
+def warn_of_groups(nodes: Sequence[Node], spec: Spec) -> None:
+    for gid, node in missing_groups(nodes, spec).items():
+        log.warning(
+            "start",
+            f"the container's user cannot open {node.path} (mode {node.mode:04o}, group {gid}); "
+            f"add that group, as with --group-add {gid}",
+        )

@@ -1,0 +1,100 @@
+"""Writing a plan's links, files and library entries into a container's root."""
+
+from __future__ import annotations
+
+import errno
+import stat
+
+from hook import log
+from hook.errors import ContainerError
+from hook.image import ldcache
+from hook.image.layout import COMPAT_DIR
+from hook.plan import Mount
+from hook.plan.image import DRIVER_DIR, SCRATCH_DIR
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from hook.image.root import Image
+    from hook.plan import Link
+    from hook.plan.image import ImageEdits
+
+# The image has something else there, or does not let us write. The start goes on without.
+IN_THE_WAY = frozenset(
+    getattr(errno, name)
+    for name in (
+        *("EROFS", "EACCES", "EPERM", "EXDEV", "EBUSY", "ENOSPC", "EDQUOT", "EOVERFLOW"),
+        *("ENOTDIR", "EISDIR", "ELOOP", "ENOENT", "ENAMETOOLONG"),
+    )
+)
+
+
+class Outcome:
+    """What writing could not do, and what mounts may do instead."""
+
+    def __init__(self) -> None:
+        self.covers: list[Mount] = []
+        self.unwritten_cache = b""
+        self.skipped: list[tuple[str, OSError]] = []
+
+    def skip(self, path: str, error: OSError) -> None:
+        if error.errno not in IN_THE_WAY:
+            raise OSError(error.errno, error.strerror, path)
+        self.skipped.append((path, error))
+
+    def report(self) -> None:
+        if self.skipped:
+            path, error = self.skipped[0]
+            others = f" and {len(self.skipped) - 1} more" * (len(self.skipped) > 1)
+            log.warning(
+                "image", f"could not create {path}{others} in the container: {error.strerror}"
+            )
+
+
+def write(image: Image, edits: ImageEdits) -> Outcome:
+    """Call this under `files.Umask`."""
+    outcome = Outcome()
+    cache = merged_cache(image, edits.libraries)
+    for link in edits.links:
+        try:
+            _link(image, link, outcome)
+        except OSError as error:
+            outcome.skip(link.path, error)
+    for file in edits.files:
+        try:
+            image.write(file.path, file.text.encode())
+        except OSError as error:
+            outcome.skip(file.path, error)
+    try:
+        image.write(ldcache.PATH, cache)
+    except OSError as error:
+        if error.errno not in IN_THE_WAY:
+            raise
+        outcome.unwritten_cache = cache
+    return outcome
+
+
+def merged_cache(image: Image, libraries: Sequence[ldcache.Entry]) -> bytes:
+    try:
+        cache = ldcache.Cache(image.read(ldcache.PATH, ldcache.SIZE_LIMIT))
+    except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) == errno.EFBIG:
+            raise ContainerError(
+                f"the image's {ldcache.PATH} is larger than the limit of "
+                f"{ldcache.SIZE_LIMIT >> 20} MiB; rebuild it with ldconfig"
+            ) from None
+        # The loader can make nothing of it either, and goes by its default directories.
+        cache = ldcache.Cache()
+    # Entries of an earlier start, on this host or before the image was committed.
+    stale = [f"{DRIVER_DIR}/", f"{SCRATCH_DIR}/", f"{COMPAT_DIR}/"]
+    return cache.merged(libraries, stale)
+
+
+def _link(image: Image, link: Link, outcome: Outcome) -> None:
+    status = image.entry(link.path)
+    if status and link.source and stat.S_ISREG(status.st_mode) and status.st_size:
+        # The image's own file is hidden, not destroyed.
+        outcome.covers.append(Mount(link.source, link.path, executable=True))
+    elif not status or not stat.S_ISDIR(status.st_mode):
+        image.symlink(link.path, link.target)

@@ -1,0 +1,94 @@
+"""`update` through the shim. containerd sends its own device list, and crun obeys it."""
+
+from __future__ import annotations
+
+import os
+
+from hook import files, jsonio, oci
+from hook.errors import InputError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from hook.config import Config
+    from hook.entry.runtime_args import Invocation
+
+# On the cgroup, once an update has made its rules differ from the spec's.
+_DIVERGED = "trusted.gpuhook.diverged"
+
+
+def keep_grant(runtime: str, args: list[str], call: Invocation, config: Config) -> list[str]:
+    """The arguments to run, with the resources replaced where they would revoke a GPU."""
+    option = call.options["resources"]
+    from_stdin = option.value == "-"
+    # A pipe can be read only once, so whatever we read is passed on from memory.
+    try:
+        with open(0 if from_stdin else option.value, "rb", closefd=not from_stdin) as source:
+            data = files.read_all(source.fileno(), "the resources to update", oci.SIZE_LIMIT)
+    except (FileNotFoundError, PermissionError, IsADirectoryError):
+        return args  # The runtime says so in its own words.
+    try:
+        resources = jsonio.loads(data)
+    except ValueError:
+        resources = None
+    if isinstance(resources, dict) and resources.get("devices") and call.operands:
+        state = [runtime, *args[: call.verb_at], "state", call.operands[-1]]
+        if _amend(resources, state, config):
+            data = jsonio.dumps(resources)
+
+    copy = os.memfd_create("resources", 0)
+    files.write_all(copy, data)
+    os.lseek(copy, 0, os.SEEK_SET)
+    if from_stdin:
+        os.dup2(copy, 0)
+        os.close(copy)
+        return args
+    word = f"{args[option.word][: option.offset]}/proc/self/fd/{copy}"
+    return [*args[: option.word], word, *args[option.word + 1 :]]
+
+
+def _amend(resources: dict[str, Any], state_command: list[str], config: Config) -> bool:
+    import subprocess
+
+    from hook.apply import access
+
+    sent = resources["devices"]
+    well_formed = isinstance(sent, list) and all(isinstance(rule, dict) for rule in sent)
+    if not well_formed or not access.is_ours_to_grant(config):
+        return False
+    answer = subprocess.run(
+        state_command, stdin=subprocess.DEVNULL, capture_output=True, check=False
+    )
+    try:
+        state = oci.parse_state(answer.stdout)
+        spec = oci.Spec.load(state.bundle)
+        cgroup = access.locate(state.pid, spec)
+    except (InputError, OSError):
+        return False  # It is not running.
+    granted = access.noted(cgroup) or access.decode(spec.document.get(oci.SHIM_FIELD))
+    if not granted:
+        return False
+    grant = [access.spec_rule(node) for node in granted]
+
+    def beyond_grant(rules: list[Any]) -> list[Any]:
+        return [_normalised(rule) for rule in rules if rule not in grant]
+
+    unchanged = beyond_grant(sent) == beyond_grant(spec.items("linux.resources.devices", dict))
+    if unchanged and _DIVERGED not in os.listxattr(cgroup.path):
+        # Applying even the same list again denies everything for a moment on cgroup v1.
+        del resources["devices"]
+        return True
+    os.setxattr(cgroup.path, _DIVERGED, b"1")
+    if not access.allows_everything(sent):
+        resources["devices"] = [*sent, *grant]
+    return True
+
+
+def _normalised(rule: dict[str, Any]) -> object:
+    from hook.apply import access
+
+    try:
+        return access.parse_rule(rule)
+    except ValueError:
+        return rule
