@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import signal
 
 import click
@@ -11,7 +12,8 @@ from hook import config, log
 
 def run(program: click.Command, args: list[str], usage_status: int = 2) -> int:
     """A command chooses its exit status with `click.get_current_context().exit(status)`."""
-    # The launcher leaves signals as it found them, for the shim's sake.
+    # The bundle starts with no collector and with signals as it found them, to suit the shim.
+    gc.enable()
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     log.Sinks.stderr = True
     try:
