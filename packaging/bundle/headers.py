@@ -1,0 +1,77 @@
+"""The launcher's generated headers, which keep its C in step with the Python source."""
+
+import importlib.util
+import json
+import marshal
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from hook import config, oci, places
+from hook.entry import PROGRAMS, runtime_args, shim
+
+HERE = Path(__file__).parent
+PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def names() -> str:
+    needs_python = {"config", "version", "help", "usage"}
+    lists: dict[str, Iterable[str]] = {
+        "PROGRAM_NAMES": PROGRAMS,
+        "HOOK_NAMES": places.HOOK_NAMES,
+        "SHIM_NAMES": places.SHIM_NAMES,
+        "CONFIG_NAMES": config.FILE_NAMES,
+        "REQUEST_SIGNS": [*shim.SIGNS_OF_A_REQUEST, f'"{oci.SHIM_FIELD}"'],
+        "CREATING_VERBS": runtime_args.CREATING_VERBS,
+        "GLOBAL_OPTIONS": runtime_args.GLOBAL_OPTIONS,
+        "GLOBAL_SWITCHES": sorted({*runtime_args.GLOBAL_SWITCHES} - needs_python),
+        "CREATING_OPTIONS": sorted({*runtime_args.CREATING_OPTIONS} - needs_python),
+        "CREATING_SWITCHES": sorted({*runtime_args.CREATING_SWITCHES} - needs_python),
+    }
+    constants = {
+        "CONFIG_VARIABLE": config.PATH_VARIABLE,
+        "DEFAULT_RUNTIMES": "\n".join(config.Config().runtimes),
+        "FALLBACK_PATH": places.FALLBACK_PATH,
+        "FINGERPRINT_LIMIT": shim.FINGERPRINT_LIMIT,
+        "RUN_DIR": places.SYSTEM_RUN_DIR,
+        "SPEC_LIMIT": oci.SIZE_LIMIT,
+        "WRAPPED_VARIABLE": shim.WRAPPED_VARIABLE,
+    }
+    lines = [f"#define {name} {json.dumps(value)}" for name, value in constants.items()]
+    for name, items in lists.items():
+        values = "".join(f"{json.dumps(item)}, " for item in items)
+        lines.append(f"#define {name} ((const char *const[]){{{values}NULL}})")
+    return "\n".join(lines) + "\n"
+
+
+def start_modules() -> list[str]:
+    lines = (HERE / "start-modules.txt").read_text().splitlines()
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def frozen() -> str:
+    """Python finds a frozen module with no system call."""
+    sources = {"__main__": HERE / "main.py"}
+    for name in start_modules():
+        spec = importlib.util.find_spec(name)
+        if spec is None:
+            sys.exit(f"start-modules.txt lists {name}, which does not exist")
+        if spec.origin and spec.origin.endswith(".py"):
+            sources[name] = Path(spec.origin)
+    arrays, rows = [], []
+    for number, (name, path) in enumerate(sources.items()):
+        code = marshal.dumps(compile(path.read_bytes(), f"<{name}>", "exec", optimize=2))
+        arrays.append(
+            f"static const unsigned char code{number}[] = {{{','.join(map(str, code))}}};"
+        )
+        rows.append(f'{{"{name}", code{number}, {len(code)}, {int(path.name == "__init__.py")}}},')
+    return "\n".join(
+        [
+            f'#define LIBPYTHON "lib{PYTHON}.so.1.0"',
+            f'#define EXTENSIONS_DIR "{PYTHON}/lib-dynload"',
+            *arrays,
+            "static const struct _frozen FROZEN_MODULES[] = {",
+            *rows,
+            "{0}};\n",
+        ]
+    )
