@@ -8,14 +8,14 @@ The names in `__all__` are public. The submodules are internal.
 
 from __future__ import annotations
 
-from cgroups.location import Cgroup, locate
+from cgroups.location import Cgroup, hierarchy, locate
 from cgroups.rules import CgroupError, Rule
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-__all__ = ["Cgroup", "CgroupError", "Rule", "allow", "denied", "locate"]
+__all__ = ["Cgroup", "CgroupError", "Rule", "allow", "denied", "hierarchy", "locate", "permits"]
 
 
 def allow(
@@ -58,3 +58,10 @@ def denied(cgroup: Cgroup, rules: Sequence[Rule]) -> list[Rule]:
     from cgroups import probe
 
     return probe.denied(cgroup, rules)
+
+
+def permits(policy: Sequence[Rule], rule: Rule) -> bool:
+    """Whether an OCI device list allows the one device of `rule`."""
+    from cgroups import ebpf
+
+    return ebpf.Program(ebpf.from_policy(policy)).allows(rule)

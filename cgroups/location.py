@@ -27,6 +27,13 @@ class Cgroup:
     def unit(self) -> str:
         return os.path.basename(self.scope)
 
+    def at(self, path: str, subgroup: str = "container") -> Cgroup:
+        """Another cgroup of this hierarchy, by its directory."""
+        parent, name = os.path.split(path)
+        scope = parent if name == subgroup else path
+        managed = scope.endswith(".scope") and os.path.exists(SYSTEMD_SOCKET)
+        return Cgroup(self.version, self.mount, path, scope if managed else "")
+
     def levels(self) -> list[str]:
         """Each directory whose filter belongs to the container, outermost first."""
         return [self.scope, self.path] if self.scope not in ("", self.path) else [self.path]
@@ -42,14 +49,14 @@ def locate(pid: int, subgroup: str = "container") -> Cgroup:
     # On a hybrid host v1 filters devices, unless it is hidden from the runtime, and so from us.
     for version in sorted(memberships):
         if found := find_mount(mountinfo, version, memberships[version]):
-            mount, path = found
-            break
-    else:
-        raise CgroupError(f"no device cgroup of process {pid} is mounted; set no-cgroups")
-    parent, name = os.path.split(path)
-    scope = parent if name == subgroup else path
-    managed = scope.endswith(".scope") and os.path.exists(SYSTEMD_SOCKET)
-    return Cgroup(version, mount, path, scope if managed else "")
+            return Cgroup(version, found[0], found[0]).at(found[1], subgroup)
+    raise CgroupError("no cgroup that filters devices is mounted; mount one, or set no-cgroups")
+
+
+def hierarchy() -> Cgroup:
+    """The top of the hierarchy that filters devices, as far as it is mounted here."""
+    own = locate(os.getpid())
+    return Cgroup(own.version, own.mount, own.mount)
 
 
 def parse_membership(text: str) -> dict[int, str]:

@@ -36,22 +36,28 @@ def rule_for(node: Node) -> cgroups.Rule:
     return cgroups.Rule("c", node.major, node.minor, ACCESS)
 
 
-def locate(pid: int, spec: Spec | None) -> cgroups.Cgroup:
-    subgroup = spec.get("annotations", dict).get("run.oci.systemd.subgroup") if spec else None
-    return cgroups.locate(pid, subgroup or "container")
+def subgroup(spec: Spec | None) -> str:
+    """The child of its systemd scope in which crun puts a container."""
+    name = spec.get("annotations", dict).get("run.oci.systemd.subgroup") if spec else None
+    return name or "container"
 
 
 def grant(pid: int, nodes: Sequence[Node], config: Config, spec: Spec | None = None) -> None:
     if not is_ours_to_grant(config):
         return
     try:
-        cgroup = locate(pid, spec)
-        if cgroup.unit:
-            host_nodes.link_by_number(nodes)
-        rules = [rule_for(node) for node in nodes]
-        cgroups.allow(cgroup, rules, policy=policy_of(spec), guard=config.guard_cgroup)
+        grant_to(cgroups.locate(pid, subgroup(spec)), nodes, config, spec)
     except OSError as error:
         raise ContainerError(f"cannot allow the devices in the cgroup: {describe(error)}") from None
+
+
+def grant_to(
+    cgroup: cgroups.Cgroup, nodes: Sequence[Node], config: Config, spec: Spec | None
+) -> None:
+    if cgroup.unit:
+        host_nodes.link_by_number(nodes)
+    rules = [rule_for(node) for node in nodes]
+    cgroups.allow(cgroup, rules, policy=policy_of(spec), guard=config.guard_cgroup)
     known = {node.path: node for node in (*noted(cgroup), *nodes)}
     note = {"format": FORMAT, "nodes": encode(list(known.values()))}
     try:
@@ -75,7 +81,9 @@ def decode(note: Any) -> list[Node]:
     """The nodes in a cgroup's note, or in the shim's."""
     try:
         rows = note["nodes"] if note["format"] == FORMAT else []
-        return [Node(str(path), int(major), int(minor)) for path, major, minor in rows]
+        return [
+            Node(str(path), int(major), int(minor), source=str(path)) for path, major, minor in rows
+        ]
     except (LookupError, TypeError, ValueError):
         return []
 

@@ -51,6 +51,7 @@ def keep_grant(runtime: str, args: list[str], call: Invocation, config: Config) 
 def _amend(resources: dict[str, Any], state_command: list[str], config: Config) -> bool:
     import subprocess
 
+    import cgroups
     from hook.apply import access
 
     sent = resources["devices"]
@@ -63,7 +64,7 @@ def _amend(resources: dict[str, Any], state_command: list[str], config: Config) 
     try:
         state = oci.parse_state(answer.stdout)
         spec = oci.Spec.load(state.bundle)
-        cgroup = access.locate(state.pid, spec)
+        cgroup = cgroups.locate(state.pid, access.subgroup(spec))
     except (InputError, OSError):
         return False  # It is not running.
     granted = access.noted(cgroup) or access.decode(spec.document.get(oci.SHIM_FIELD))

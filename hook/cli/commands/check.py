@@ -1,0 +1,45 @@
+from __future__ import annotations
+
+import re
+
+import click
+
+from hook.cli import health, output
+from hook.containers.health import Health
+
+
+@click.command("check")
+@health.ids_argument
+@health.roots_option
+@output.json_option
+def command(ids: tuple[str, ...], roots: tuple[str, ...], as_json: bool) -> int:
+    """Tell whether running containers can still open their GPUs.
+
+    Exits with 1 when one cannot, or could not be examined. No GPU is opened.
+    """
+    _, examined = health.examine(ids, roots)
+    if as_json:
+        output.print_json({"containers": [health.as_document(one) for one in examined]})
+    elif examined:
+        _print(examined)
+    else:
+        output.print_line("No running container has a GPU.")
+    return int(any(one.status != "ok" for one in examined))
+
+
+def _print(examined: list[Health]) -> None:
+    rows = []
+    for one in examined:
+        container = one.container
+        gpus = [node.path for node in one.granted if re.fullmatch(r"/dev/nvidia\d+", node.path)]
+        short_id = container.id[:12] if len(container.id) == 64 else container.id
+        names = " ".join(path.removeprefix("/dev/") for path in gpus)
+        rows.append((short_id, container.name, container.pid, names, one.status))
+    output.print_table(("Container", "Name", "PID", "GPUs", "Access"), rows)
+    for one in examined:
+        where = f"{health.title(one)}, in cgroup {one.container.cgroup.path},"
+        if one.denied:
+            denied = ", ".join(node.path for node in one.denied)
+            output.print_line(f"{where} cannot open {denied}; run `gpuhook repair`")
+        elif one.problem:
+            output.print_line(f"{where} could not be examined: {one.problem}")

@@ -1,0 +1,1 @@
+"""Containers that are already running: finding them, and keeping their GPUs."""
