@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from hook import files, jsonio, oci
-from hook.errors import InputError
+from hook import files, jsonio, oci, places
+from hook.errors import GpuhookError, InputError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def keep_grant(runtime: str, args: list[str], call: Invocation, config: Config) 
         if _amend(resources, state, config):
             data = jsonio.dumps(resources)
 
-    copy = os.memfd_create("resources", 0)
+    copy = _unnamed_file()
     files.write_all(copy, data)
     os.lseek(copy, 0, os.SEEK_SET)
     if from_stdin:
@@ -46,6 +46,18 @@ def keep_grant(runtime: str, args: list[str], call: Invocation, config: Config) 
         return args
     word = f"{args[option.word][: option.offset]}/proc/self/fd/{copy}"
     return [*args[: option.word], word, *args[option.word + 1 :]]
+
+
+def _unnamed_file() -> int:
+    """One that the runtime inherits. Not every Python has memfd_create."""
+    for directory in (places.run_dir(), "/dev/shm", "/run", "/tmp"):
+        try:
+            fd = os.open(directory, os.O_TMPFILE | os.O_RDWR, 0o600)
+        except OSError:
+            continue
+        os.set_inheritable(fd, True)
+        return fd
+    raise GpuhookError("there is nowhere to put the resources; make /run or /tmp writable")
 
 
 def _amend(resources: dict[str, Any], state_command: list[str], config: Config) -> bool:
