@@ -42,23 +42,30 @@ def _extend_filters(
     ids, flags = bpf.attached(fd)
     for program_id in ids:
         with bpf.open_program(program_id) as old:
-            if cgroup.unit and bpf.identify(old)[1] == _SYSTEMD_PROGRAM:
+            name = bpf.identify(old)[1]
+            if cgroup.unit and name == _SYSTEMD_PROGRAM:
                 continue  # systemd builds it from DeviceAllow.
+            pin = _pin_of(cgroup.unit, program_id)
+            # systemd takes a pinned filter that it attached off for the length of each reload,
+            # which opens every device. It leaves one that we attached alone.
+            take_over = bool(pin) and name != bpf.NAME
             try:
-                new = _extended(old, rules)
+                new = _extended(old, rules, take_over)
             except ebpf.UnreadableError:
                 new = _rebuilt(cgroup, old, rules, policy)
             if new is not None:
                 with new:
                     bpf.replace(fd, old, new, flags)
-                    _replace_pin(cgroup.unit, program_id, new)
+                    if pin:
+                        _replace_pin(pin, new)
 
 
-def _extended(old: int, rules: Sequence[Rule]) -> bpf.Handle | None:
+def _extended(old: int, rules: Sequence[Rule], always: bool) -> bpf.Handle | None:
     code = bpf.dump(old)
     program = ebpf.Program(code)
-    missing = [rule for rule in rules if not program.allows(rule)]
-    return bpf.load(ebpf.prepend(missing, code)) if missing else None
+    if missing := [rule for rule in rules if not program.allows(rule)]:
+        return bpf.load(ebpf.prepend(missing, code))
+    return bpf.load(code) if always else None
 
 
 def _rebuilt(
@@ -103,14 +110,16 @@ def _runtime_defaults() -> list[Rule]:
     ]
 
 
-def _replace_pin(unit: str, old_id: int, new: int) -> None:
+def _pin_of(unit: str, program_id: int) -> str:
     """crun hands systemd a pinned program, which systemd attaches again on each reload."""
     path = f"{_CRUN_PINS}/{unit.replace('.', '_')}"
     if not os.path.isfile(path):
-        return
+        return ""
     with bpf.open_pin(path) as pinned:
-        if bpf.identify(pinned)[0] != old_id:
-            return
+        return path if bpf.identify(pinned)[0] == program_id else ""
+
+
+def _replace_pin(path: str, new: int) -> None:
     temporary = f"{path}_{os.urandom(4).hex()}"
     bpf.pin(new, temporary)
     os.rename(temporary, path)

@@ -114,17 +114,20 @@ def spec_rule(node: Node) -> dict[str, object]:
 def add_to_spec(
     nodes: Sequence[Node], spec: Spec, additions: Additions, config: Config, systemd: bool
 ) -> bool:
-    """Returns whether the live cgroup needs work too."""
+    """Put the rules in the spec. Returns whether the live cgroup will need work too."""
     rules = spec.items("linux.resources.devices", dict)
     if not rules:
         return True  # crun then filters nothing, and a first rule would turn filtering on.
-    if not allows_everything(rules):
-        additions.extend("linux.resources.devices", [spec_rule(node) for node in nodes])
+    if allows_everything(rules):
+        return False
+    additions.extend("linux.resources.devices", [spec_rule(node) for node in nodes])
     if not systemd:
         return False
     host_nodes.link_by_number(nodes)
-    on_v1 = os.path.exists("/sys/fs/cgroup/devices/devices.list")
-    return on_v1 and config.guard_cgroup and not allows_everything(rules)
+    if os.path.exists("/sys/fs/cgroup/devices/devices.list"):
+        return config.guard_cgroup
+    # crun has systemd attach its filter, and systemd lifts that during each reload.
+    return "crun" in os.path.basename(os.path.realpath(config.runtimes[0]))
 
 
 def allows_everything(rules: Sequence[dict[str, object]]) -> bool:

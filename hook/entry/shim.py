@@ -33,7 +33,7 @@ def main(args: list[str]) -> int:
             # Engines take the last line with "version" in it, which is the runtime's.
             print(f"NVIDIA Container Runtime version {__version__} (gpuhook)\n", flush=True)
         elif call.verb in runtime_args.CREATING_VERBS and "help" not in call.options:
-            _edit_spec(call, config, broken)
+            _edit_spec(call, config.replace(runtimes=(runtime,)), broken)
         elif call.verb == "update" and call.value("resources"):
             from hook.entry import update
 
