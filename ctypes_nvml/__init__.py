@@ -18,8 +18,18 @@ from ctypes_nvml.errors import NvmlError
 from ctypes_nvml.isolation import call as call_isolated
 from ctypes_nvml.queries import GpuInfo, MigInfo
 
-__all__ = ["GpuInfo", "MigInfo", "NvmlError", "call_isolated", "cuda_version", "inventory"]
+__all__ = [
+    "PROCESS_NAME",
+    "GpuInfo",
+    "MigInfo",
+    "NvmlError",
+    "call_isolated",
+    "cuda_version",
+    "inventory",
+]
 
+# What `ps` calls a child that has NVML loaded.
+PROCESS_NAME = "gpuhook-nvml"
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 2.0
 
@@ -31,11 +41,13 @@ def inventory(
     attempts: int = 5,
     user: tuple[int, int] | None = None,
     before_retry: Callable[[NvmlError], None] | None = None,
+    watch: Callable[[], None] | None = None,
 ) -> list[GpuInfo]:
     """Every GPU, in NVML's order. One that cannot be queried keeps its place, with a `fault`.
 
     Transient errors and crashes are retried, each time in a new child, for at most `deadline`
-    seconds in all. `before_retry` may raise to stop that. `user` is a uid and gid for the child.
+    seconds in all. `before_retry` may raise to stop that, and so may `watch`, which is called a
+    few times a second while a child is at work. `user` is a uid and gid for the child.
     """
     end = time.monotonic() + deadline
     pause = _FIRST_PAUSE_SECONDS
@@ -43,7 +55,9 @@ def inventory(
         attempts -= 1
         try:
             query = partial(queries.gpus, library, tolerant=attempts < 1)
-            return call_isolated(query, end - time.monotonic(), user)
+            return call_isolated(
+                query, end - time.monotonic(), user, name=PROCESS_NAME, watch=watch
+            )
         except NvmlError as error:
             if not error.transient or attempts < 1 or time.monotonic() + pause >= end:
                 raise

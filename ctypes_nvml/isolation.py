@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import math
 import os
@@ -15,26 +16,41 @@ from typing import NoReturn, TypeVar
 from ctypes_nvml.errors import NvmlError
 
 Result = TypeVar("Result")
-PROCESS_NAME = "gpuhook-nvml"
 _REAP_SECONDS = 0.2
+_WATCH_SECONDS = 0.25
+_PR_SET_PDEATHSIG = 1
 
 
 def call(
-    function: Callable[[], Result], deadline: float, user: tuple[int, int] | None = None
+    function: Callable[[], Result],
+    deadline: float,
+    user: tuple[int, int] | None = None,
+    *,
+    name: str = "gpuhook-probe",
+    watch: Callable[[], None] | None = None,
 ) -> Result:
-    """The result travels as JSON. Raises NvmlError if the child fails, crashes or is late."""
+    """The result travels as JSON. Raises NvmlError if the child fails, crashes or is late.
+
+    `name` is the child's in `ps`. `watch` is called while we wait, and may raise to end the child.
+    """
     reader, writer = os.pipe()
-    child = os.fork()
+    parent = os.getpid()
+    try:
+        child = os.fork()
+    except OSError as error:
+        os.close(reader)
+        os.close(writer)
+        raise NvmlError(f"no child could be started: {error.strerror}", transient=True) from None
     if child == 0:
-        _serve(function, writer, deadline, user)
+        _serve(function, writer, deadline, user, name, parent)
     os.close(writer)
     try:
-        line = _read_line(reader, time.monotonic() + deadline)
+        line = _read_line(reader, time.monotonic() + deadline, watch)
     finally:
         os.close(reader)
         status = _end(child)
     if line is None:
-        raise NvmlError(f"no answer in {deadline:.0f} s")
+        raise NvmlError(f"no answer in {round(max(deadline, 0), 1):g} s")
     if not line.endswith(b"\n"):
         how = signal.strsignal(os.WTERMSIG(status)) if os.WIFSIGNALED(status) else "exited"
         raise NvmlError(f"it crashed ({how})", transient=True)
@@ -66,13 +82,19 @@ def rename_process(name: str) -> None:
 
 
 def _serve(
-    function: Callable[[], object], writer: int, deadline: float, user: tuple[int, int] | None
+    function: Callable[[], object],
+    writer: int,
+    deadline: float,
+    user: tuple[int, int] | None,
+    name: str,
+    parent: int,
 ) -> NoReturn:
     try:
         writer = leave_descriptors(writer)
-        rename_process(PROCESS_NAME)
-        # Even with its parent killed, a hung child must not hold the module for ever.
+        rename_process(name)
+        # Even with its parent stopped, a hung child must not hold the module for ever.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
         signal.alarm(math.ceil(max(deadline, 0)) + 1)
         answer: dict[str, object]
         try:
@@ -80,6 +102,10 @@ def _serve(
                 os.setgroups([])
                 os.setgid(user[1])
                 os.setuid(user[0])
+            # After the change of user, which would clear it.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+            if os.getppid() != parent:
+                os._exit(0)
             answer = {"result": function()}
         except Exception as error:
             answer = {"error": str(error), "code": getattr(error, "code", None)}
@@ -89,14 +115,19 @@ def _serve(
         os._exit(0)
 
 
-def _read_line(reader: int, end: float) -> bytes | None:
+def _read_line(reader: int, end: float, watch: Callable[[], None] | None) -> bytes | None:
     """What the child wrote before it finished or died, or None when time ran out."""
     data = b""
     poller = select.poll()
     poller.register(reader, select.POLLIN)
     while not data.endswith(b"\n"):
-        if not poller.poll(max(end - time.monotonic(), 0) * 1000):
-            return None
+        left = max(end - time.monotonic(), 0)
+        if not poller.poll(min(left, _WATCH_SECONDS) * 1000):
+            if left <= _WATCH_SECONDS:
+                return None
+            if watch:
+                watch()
+            continue
         if not (chunk := os.read(reader, 1 << 16)):
             break
         data += chunk

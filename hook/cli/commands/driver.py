@@ -1,0 +1,177 @@
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+import click
+
+from hook import log, places
+from hook.cli import output
+from hook.cli.running import settings
+from hook.driver import holders, kernel, prepare, status
+from hook.errors import InputError, quote
+from hook.record import plain
+
+NOT_READY = 3
+EXIT_STATUS = {
+    prepare.REUSE: 0,
+    prepare.INSTALL: 0,
+    prepare.UNLOAD: 0,
+    prepare.HOST_MANAGED: 3,
+    prepare.BUSY: 4,
+}
+STOP_SECONDS, EVICT_SECONDS = 30, 300
+
+
+class Seconds(click.FloatRange):
+    def __init__(self, least: float = 0) -> None:
+        super().__init__(least, 7 * 86400)
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        if math.isnan(seconds := float(super().convert(value, param, ctx))):
+            self.fail("give a number of seconds.", param, ctx)
+        return seconds
+
+
+@click.group("driver")
+def command() -> None:
+    """Inspect the driver, wait for it, or make way for another."""
+
+
+@command.command("status")
+@output.json_option
+def show_status(as_json: bool) -> None:
+    """Show the state, the versions, and who manages the driver.
+
+    Exits with 3 unless GPU containers can start.
+    """
+    places.change_nothing()
+    _show_status(status.current(settings()), as_json)
+
+
+@command.command("wait")
+@click.option("--timeout", type=Seconds(), metavar="SECONDS", help="Default: for ever.")
+@output.json_option
+def wait(timeout: float | None, as_json: bool) -> None:
+    """Block until the driver is ready.
+
+    Exits with 3 when the time is up.
+    """
+    config = settings()
+    status.wait(config, timeout)
+    _show_status(status.current(config), as_json)
+
+
+@command.command("holders")
+@output.json_option
+def show_holders(as_json: bool) -> None:
+    """Show the processes and modules that keep the nvidia module loaded."""
+    found = holders.find()
+    if as_json:
+        output.print_json(plain(found))
+    elif found.modules:
+        _show_holders(found)
+    else:
+        output.print_line("The nvidia module is not loaded.")
+
+
+def _version(_context: click.Context, _parameter: click.Parameter, value: str) -> str:
+    if not kernel.is_version(value.strip()):
+        raise click.BadParameter(f"{quote(value)} is not a full version, such as 550.54.15.")
+    return value.strip()
+
+
+@command.command("prepare")
+@click.option("--version", required=True, callback=_version, metavar="V", help="To be installed.")
+@click.option("--dry-run", is_flag=True, help="Give the verdict, and change nothing.")
+@click.option("--stop-holders", is_flag=True, help="Send SIGTERM to what holds the driver.")
+@click.option("--evict", is_flag=True, help="Evict the pods that hold it, by the Kubernetes API.")
+@click.option("--force", is_flag=True, help="Kill the holders that remain at the time limit.")
+@click.option(
+    "--timeout",
+    type=Seconds(),
+    metavar="SECONDS",
+    help=f"For holders to go. Default: {STOP_SECONDS}, or {EVICT_SECONDS} with --evict.",
+)
+@output.json_option
+def run_prepare(
+    version: str,
+    dry_run: bool,
+    stop_holders: bool,
+    evict: bool,
+    force: bool,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    """Make way for driver V, before it is installed.
+
+    \b
+    Verdict       Exit  Meaning
+    reuse         0     V is loaded already
+    install       0     no module is loaded
+    unload        0     another version was loaded, and is unloaded
+    host-managed  3     the host's own driver is loaded, and is left alone
+    busy          4     another version is loaded, and is still held
+    """
+    if force and not (stop_holders or evict):
+        raise click.UsageError("--force needs --stop-holders or --evict.")
+    if timeout is None:
+        timeout = EVICT_SECONDS if evict else STOP_SECONDS
+    options = prepare.Options(version, timeout, stop_holders, evict, force)
+    if dry_run:
+        places.change_nothing()
+        outcome = prepare.judge(settings(), options)
+    elif os.geteuid() != 0:
+        raise InputError("prepare unloads kernel modules; run it with sudo, or add --dry-run")
+    else:
+        outcome = prepare.carry_out(settings(), options, _report)
+    if as_json:
+        output.print_json({"version": version, "dry_run": dry_run, **plain(outcome)})
+    else:
+        output.print_line(f"{outcome.verdict}: {outcome.message}")
+        if outcome.verdict == prepare.BUSY:
+            output.print_line()
+            _show_holders(outcome.holders)
+    click.get_current_context().exit(EXIT_STATUS[outcome.verdict])
+
+
+def _report(line: str) -> None:
+    log.to_stderr(f"gpuhook: {line}")
+
+
+def _show_status(found: status.Status, as_json: bool) -> None:
+    if as_json:
+        output.print_json(plain(found))
+    else:
+        installed = [f"{', '.join(them)} in {root}" for root, them in found.installed.items()]
+        output.print_fields(
+            {
+                "State": found.state,
+                "Detail": found.message,
+                "Module": found.module,
+                "CUDA": found.cuda,
+                "Installed": "; ".join(installed),
+                "Stored": ", ".join(found.stored),
+                "Managed by": found.manager,
+            }
+        )
+    click.get_current_context().exit(0 if found.is_usable() else NOT_READY)
+
+
+def _show_holders(found: holders.Holders) -> None:
+    if found.processes:
+        rows = [
+            (it.pid, it.name, (it.container or "")[:12], it.pod, it.unit, ",".join(it.devices))
+            for it in found.processes
+        ]
+        output.print_table(("PID", "Name", "Container", "Pod", "Unit", "Devices"), rows)
+    else:
+        output.print_line("No process holds the driver.")
+    output.print_line()
+    modules = [(it.name, it.references, ",".join(it.used_by)) for it in found.modules]
+    output.print_table(("Module", "References", "Used by"), modules)
+    if found.unreadable:
+        _report(f"warning: {found.unreadable} processes could not be read; run this as root")

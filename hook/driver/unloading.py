@@ -1,0 +1,56 @@
+"""Taking the driver's modules out of the kernel, while new GPU starts wait."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import signal
+import time
+
+from ctypes_nvml import PROCESS_NAME as NVML_PROCESS
+from hook import files, places
+from hook.driver import processes, state
+from hook.errors import UnavailableError
+
+POLL_SECONDS = 0.2
+
+
+def close_gate(timeout: float) -> files.Descriptor:
+    """New GPU starts wait for as long as the result is open."""
+    files.make_directories(places.SYSTEM_RUN_DIR)
+    # Every start takes the lock for an instant.
+    end = time.monotonic() + max(timeout, 2)
+    while True:
+        try:
+            return files.lock(state.CHANGE_LOCK, wait=False)
+        except BlockingIOError:
+            if time.monotonic() >= end:
+                raise UnavailableError(
+                    "another `gpuhook driver prepare` is at work; wait for it, or raise --timeout"
+                ) from None
+            time.sleep(POLL_SECONDS)
+
+
+def expect_driver() -> None:
+    files.write_atomic(state.EXPECTED_MARK, b"")
+
+
+def end_our_nvml() -> None:
+    """Also those that hold nothing yet: an initialisation would load the module again."""
+    for pid in processes.pids():
+        if (status := processes.status(pid)) and processes.name(pid) == NVML_PROCESS:
+            processes.send(pid, status[1], signal.SIGKILL)
+
+
+def remove_module(name: str) -> bool:
+    """False while it is in use, or still loading or unloading."""
+    if ctypes.CDLL(None, use_errno=True).delete_module(name.encode(), os.O_NONBLOCK) == 0:
+        return True
+    code = ctypes.get_errno()
+    if code in (errno.EWOULDBLOCK, errno.EBUSY):
+        return False
+    if code == errno.ENOENT and not os.path.exists(f"/sys/module/{name}/initstate"):
+        return True
+    advice = "run this as root with CAP_SYS_MODULE" if code == errno.EPERM else "reboot the host"
+    raise UnavailableError(f"cannot unload {name}: {os.strerror(code)}; {advice}")
