@@ -71,16 +71,19 @@ def _cuda_compat(image: Image) -> CudaCompat | None:
                 if elf.soname() == name and (flags := elf.cache_flags()):
                     libraries.append((name, flags))
                 if name == libcudas[0]:
-                    branches = _supported_branches(elf)
+                    branches = supported_branches(elf)
         except (OSError, ValueError):
             continue
     return CudaCompat(libcudas[0].removeprefix("libcuda.so."), branches, tuple(libraries))
 
 
-def _supported_branches(elf: Elf) -> list[int] | None:
+def supported_branches(elf: Elf) -> list[int] | None:
     for owner, _, content in elf.notes():
         if owner == b"NVIDIA Corporation" and content.startswith(b"{"):
-            note = jsonio.loads(content.rstrip(b"\0"))
-            if isinstance(note.get("Driver"), list):
-                return [branch for branch in note["Driver"] if type(branch) is int]
+            try:
+                branches = jsonio.loads(content.rstrip(b"\0")).get("Driver")
+            except (ValueError, ImportError):  # Wording the error takes an import.
+                return []
+            listed = branches if isinstance(branches, list) else []
+            return [branch for branch in listed if type(branch) is int]
     return None

@@ -7,6 +7,7 @@ extension. Entries stay as plain words, so that a merge costs little even with t
 from __future__ import annotations
 
 import _struct as struct
+import os
 
 from hook.files import MIB
 from hook.record import Record
@@ -30,6 +31,8 @@ _EXTENSION_MAGIC = 0xEAA42174
 _HWCAPS_SECTION = 1
 _STRING_LIMIT = 4096
 _NAME_LIMIT = 255
+# The loader compares C chars, which are signed on x86.
+_HIGH_BYTE_SHIFT = 256 if os.uname().machine == "x86_64" else 0
 
 
 class Entry(Record):
@@ -55,14 +58,14 @@ def sort_key(name: bytes) -> list[int]:
     in_number = False
     for char in name:
         if not 48 <= char <= 57:
-            key.append(char)
+            key.append(char if char < 128 else char - _HIGH_BYTE_SHIFT)
             in_number = False
         elif in_number:
             key[-1] = 256 + (key[-1] - 256) * 10 + char - 48
         else:
             key.append(256 + char - 48)
             in_number = True
-    return key
+    return [*key, 0]
 
 
 class Cache:
@@ -78,10 +81,20 @@ class Cache:
             self._read_old(data)
         elif data:
             self._read_new(data, standalone=True)
-        offsets = self._table[1::_ENTRY_WORDS] + self._table[2::_ENTRY_WORDS] + self._hwcaps
-        last_end = self._data.rfind(b"\0")
-        if offsets and not self._strings_start <= min(offsets) <= max(offsets) <= last_end:
-            raise ValueError("an entry points outside its strings")
+        if not self._are_strings(self._table[1::_ENTRY_WORDS] + self._table[2::_ENTRY_WORDS]):
+            self._drop_damaged_entries()
+        if not self._are_strings(self._hwcaps):
+            self._hwcaps = []
+
+    def _are_strings(self, offsets: list[int]) -> bool:
+        return not offsets or self._strings_start <= min(offsets) <= max(offsets) < len(self._data)
+
+    def _drop_damaged_entries(self) -> None:
+        """The loader goes on finding the others, so they must stay."""
+        words, self._table = self._table, []
+        for start in range(0, len(words), _ENTRY_WORDS):
+            if self._are_strings(words[start + 1 : start + 3]):
+                self._table += words[start : start + _ENTRY_WORDS]
 
     def _read_old(self, data: bytes) -> None:
         (count,) = _words(data, _OLD_HEADER_SIZE - 4, 1)
@@ -92,7 +105,7 @@ class Cache:
         if embedded.startswith(_MAGIC):
             self._read_new(embedded, standalone=False)
             return
-        self._data = data[end:]
+        self._data = data[end : data.rfind(b"\0") + 1]
         for start in range(0, len(old), _OLD_ENTRY_WORDS):
             self._table += (*old[start : start + _OLD_ENTRY_WORDS], 0, 0, 0)
 
@@ -104,14 +117,23 @@ class Cache:
             raise ValueError("it is for another byte order")
         self._table = _words(data, _HEADER_SIZE, count * _ENTRY_WORDS)
         self._strings_start = _HEADER_SIZE + count * _ENTRY_SIZE
-        self._data = data[: self._strings_start + strings_size]
+        # The loader does not go by the stated size, so a wrong one must cost no entry.
+        furthest = max(self._table[1::_ENTRY_WORDS] + self._table[2::_ENTRY_WORDS], default=0)
+        end = data.find(b"\0", max(furthest, self._strings_start + strings_size - 1))
+        self._data = data[: (end if end >= 0 else data.rfind(b"\0")) + 1]
         # Without the extension the loader passes over glibc-hwcaps entries, to the plain ones.
         if extension and standalone:
-            magic, sections = _words(data, extension, 2)
-            for number in range(min(sections, 16) if magic == _EXTENSION_MAGIC else 0):
-                tag, _, start, size = _words(data, extension + 8 + 16 * number, 4)
-                if tag == _HWCAPS_SECTION:
-                    self._hwcaps = _words(data, start, size // 4)
+            try:
+                self._read_extension(data, extension)
+            except ValueError:
+                self._hwcaps = []
+
+    def _read_extension(self, data: bytes, extension: int) -> None:
+        magic, sections = _words(data, extension, 2)
+        for number in range(min(sections, 16) if magic == _EXTENSION_MAGIC else 0):
+            tag, _, start, size = _words(data, extension + 8 + 16 * number, 4)
+            if tag == _HWCAPS_SECTION:
+                self._hwcaps = _words(data, start, size // 4)
 
     def __len__(self) -> int:
         return len(self._table) // _ENTRY_WORDS
@@ -124,17 +146,29 @@ class Cache:
     def entries(self) -> list[Entry]:
         return [
             Entry(
-                self._string(index, 1).decode(errors="surrogateescape"),
-                self._string(index, 2).decode(errors="surrogateescape"),
+                os.fsdecode(self._string(index, 1)),
+                os.fsdecode(self._string(index, 2)),
                 self._table[index * _ENTRY_WORDS],
             )
             for index in range(len(self))
         ]
 
     def _key(self, index: int) -> list[int]:
-        if index not in self._keys:
-            self._keys[index] = sort_key(self._string(index, 1, _NAME_LIMIT))
-        return self._keys[index]
+        offset = self._table[index * _ENTRY_WORDS + 1]
+        if offset not in self._keys:
+            self._keys[offset] = sort_key(self._string(index, 1, _NAME_LIMIT))
+        return self._keys[offset]
+
+    def has(self, entry: Entry) -> bool:
+        """Whether some entry has this one's name and flags."""
+        key = sort_key(os.fsencode(entry.name))
+        return bool(self._matches(key, entry.flags, self._first_not_above(key, 0)))
+
+    def _matches(self, key: list[int], flags: int, first: int) -> list[int]:
+        end = first
+        while end < len(self) and self._key(end) == key:
+            end += 1
+        return [index for index in range(first, end) if self._table[index * _ENTRY_WORDS] == flags]
 
     def _first_not_above(self, key: list[int], low: int) -> int:
         if low == len(self) or self._key(low) <= key:
@@ -157,19 +191,14 @@ class Cache:
         strings = bytearray(self._data[self._strings_start :])
         inserted: dict[int, list[int]] = {}
         position = 0
-        keyed = [
-            (sort_key(entry.name.encode()), entry.flags, entry.path, entry) for entry in additions
-        ]
+        keyed = [(sort_key(os.fsencode(one.name)), one.flags, one.path, one) for one in additions]
         for key, *_, entry in sorted(keyed, key=lambda item: item[:3], reverse=True):
-            position = same = self._first_not_above(key, position)
-            while same < len(self) and self._key(same) == key:
-                if self._table[same * _ENTRY_WORDS] == entry.flags:
-                    dropped.add(same)
-                same += 1
+            position = self._first_not_above(key, position)
+            dropped.update(self._matches(key, entry.flags, position))
             # A root that is started again and again reuses its strings, and does not grow.
             path = self._intern(strings, entry.path, search=bool(prefixes))
             if entry.path.endswith(f"/{entry.name}"):
-                name = path + len(entry.path.encode()) - len(entry.name.encode())
+                name = path + len(os.fsencode(entry.path[: -len(entry.name)]))
             else:
                 name = self._intern(strings, entry.name, search=True)
             inserted.setdefault(position, []).extend((entry.flags, name, path, 0, 0, 0))
@@ -184,7 +213,7 @@ class Cache:
         return self._serialise(table, bytes(strings))
 
     def _intern(self, strings: bytearray, text: str, search: bool) -> int:
-        encoded = text.encode() + b"\0"
+        encoded = os.fsencode(text) + b"\0"
         offset = strings.find(encoded) if search else -1
         if offset < 0:
             offset = len(strings)
