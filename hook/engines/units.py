@@ -44,8 +44,8 @@ PathChanged=/run/nvidia/validations/driver-ready
 WantedBy={WANTED_BY}
 """,
         "udev/rules.d/99-gpuhook.rules": f"""\
-# Refresh gpuhook's driver store and CDI spec when NVIDIA's module comes or goes.
-ACTION=="add|remove", SUBSYSTEM=="module", KERNEL=="nvidia|nvidia_current", \\
+# Refresh gpuhook's driver store and CDI spec when NVIDIA's module is loaded.
+ACTION=="add", SUBSYSTEM=="module", KERNEL=="nvidia|nvidia_current", \\
   RUN+="/bin/systemctl --no-block restart {SERVICE}"
 """,
     }

@@ -1,11 +1,14 @@
 from __future__ import annotations
 
 import os
+from dataclasses import asdict
 
 import click
 
 from hook import places
-from hook.cli import changes, running
+from hook.cdi.refresh import refresh, withdraw
+from hook.cli import cdi_output, changes, running
+from hook.cli.commands.refresh import show
 from hook.engines import setup
 from hook.engines.base import Options
 from hook.engines.host import LINK_DIRECTORY, Host
@@ -66,6 +69,15 @@ def command(
     with setup.opened_ledger() as record:
         engines = setup.choose(names, engine_config and os.path.abspath(engine_config), record)
         planned = setup.plan([host, *engines], options, record)
+        refreshed = None
         if not dry_run:
-            setup.carry_out(planned, record, restart)
-    changes.show(planned, as_json)
+            # First, so that an engine that restarts finds the spec.
+            refreshed = refresh(options.settings, cdi_output.named_config())
+            try:
+                setup.carry_out(planned, record, restart)
+            finally:
+                if not record.parts:
+                    withdraw()
+    changes.show(planned, as_json, refresh=refreshed and asdict(refreshed))
+    if refreshed and not as_json:
+        show(refreshed)

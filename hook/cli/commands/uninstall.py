@@ -2,7 +2,8 @@ from __future__ import annotations
 
 import click
 
-from hook import places
+from hook import cdi, places
+from hook.cdi.refresh import withdraw
 from hook.cli import changes
 from hook.cli.output import print_line
 from hook.engines import setup
@@ -26,6 +27,9 @@ def command(
         planned = setup.plan_removal(names, record)
         if not dry_run:
             setup.carry_out(planned, record, restart)
-    changes.show(planned, as_json)
-    if not planned and not as_json:
+        is_withdrawn = not dry_run and not record.parts and withdraw()
+    changes.show(planned, as_json, removed_spec=cdi.SPEC_PATH if is_withdrawn else None)
+    if is_withdrawn and not as_json:
+        print_line(f"driver: removed {cdi.SPEC_PATH}")
+    elif not planned and not as_json:
         print_line("Nothing to undo: the install record has no such engine.")

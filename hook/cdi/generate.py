@@ -1,0 +1,154 @@
+"""From plans to a CDI spec: one plan with no GPU, and one for each device."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from hook import cdi, places
+from hook.config import PATH_VARIABLE, Config
+from hook.driver import Driver, nodes, store
+from hook.driver.inventory import Gpu
+from hook.driver.nodes import Node
+from hook.engines import host as host_programs
+from hook.errors import DeviceError, InputError, UnavailableError, quote
+from hook.plan import Plan, make_plan
+from hook.plan.selection import select
+from hook.request import Request, capabilities
+
+STRATEGIES = ("index", "type-index", "uuid")
+HEADING = "# Written by gpuhook.\n"
+_KIND = re.compile(r"[A-Za-z]([\w.-]*[A-Za-z0-9])?/[A-Za-z]([\w.-]*[A-Za-z0-9])?", re.ASCII)
+Spec = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Choices:
+    kind: str = cdi.KIND
+    strategies: Sequence[str] = ("index", "uuid")
+    device_ids: Sequence[str] = ("all",)
+    with_all: bool = True
+    # nvidia-cdi-hook, where the spec is for a host that has it elsewhere.
+    hook_path: str = ""
+    # A config.toml that the hook would not find by itself.
+    config_path: str = ""
+
+
+@dataclass(frozen=True)
+class _Device:
+    identity: str
+    names: dict[str, str]  # By strategy.
+
+
+def generate(driver: Driver, config: Config, choices: Choices) -> tuple[Spec, list[str]]:
+    """The spec, and warnings. Nodes that the host lacks are made, since engines look at them."""
+    if not _KIND.fullmatch(choices.kind):
+        raise InputError(f"{quote(choices.kind)} is not a CDI kind; write one like {cdi.KIND}")
+    given = capabilities.with_implied(config.supported_capabilities, config)
+    host = nodes.Host(config, driver.libraries.root)
+    view = store.select(driver.libraries, given)
+
+    def plan(*names: str) -> Plan:
+        made = make_plan(Request(names, given, ()), driver, view, host, config)
+        return made.replace(nodes=nodes.create_missing(made.nodes, config))
+
+    common = plan()
+    shared = {node.path for node in common.nodes}
+    chosen = select(choices.device_ids, driver.inventory, host)
+    warnings = [*common.warnings, *chosen.warnings]
+    if "compute" in given and "/dev/nvidia-uvm" not in shared:
+        warnings.append("the nvidia-uvm module is not loaded, so the spec does not list its nodes")
+
+    entries = []
+    every_node: dict[str, Node] = {}
+    every_identity = []
+    for gpu in chosen.gpus:
+        for device in _devices_of(gpu, chosen.migs):
+            own = [node for node in plan(device.identity).nodes if node.path not in shared]
+            # A MIG device is told by its compute instance's node.
+            caps = [node for node in own if "/nvidia-caps/" in node.path]
+            identity = f"{cdi.identity_variable((caps or own[:1])[-1].path)}={device.identity}"
+            names = filter(None, (device.names[way] for way in dict.fromkeys(choices.strategies)))
+            entries += [_entry(name, own, [identity]) for name in names]
+            every_node |= {node.path: node for node in own}
+            every_identity.append(identity)
+    if not every_node:
+        error = DeviceError if driver.inventory.gpus else UnavailableError
+        raise error("there is no GPU or MIG device to describe; see `gpuhook info`")
+    if choices.with_all:
+        entries.append(_entry("all", [*every_node.values()], every_identity))
+    if not entries:
+        raise DeviceError("no device has a name of that kind; choose another strategy")
+    spec = {
+        "kind": choices.kind,
+        "devices": entries,
+        "containerEdits": {
+            # Or the prestart hook and the shim would add what the image's own variable asks for.
+            "env": ["NVIDIA_VISIBLE_DEVICES=void"],
+            "deviceNodes": [*map(_node, common.nodes)],
+            "hooks": [_hook(choices)],
+        },
+    }
+    return {"cdiVersion": lowest_version(spec), **spec}, warnings
+
+
+def lowest_version(spec: Spec) -> str:
+    """An engine drops a whole spec whose version is too new for it, or too old for its fields."""
+    edits = [spec["containerEdits"], *(device["containerEdits"] for device in spec["devices"])]
+    if "." in spec["kind"].partition("/")[2]:
+        return "0.6.0"
+    has_host_path = any("hostPath" in node for edit in edits for node in edit["deviceNodes"])
+    starts_with_digit = any(device["name"][0].isdigit() for device in spec["devices"])
+    return "0.5.0" if has_host_path or starts_with_digit else "0.3.0"
+
+
+def render(spec: Spec, syntax: str) -> bytes:
+    if syntax == "json":
+        return json.dumps(spec, indent=2).encode() + b"\n"
+    return (HEADING + yaml.safe_dump(spec, sort_keys=False, width=1000)).encode()
+
+
+def _devices_of(gpu: Gpu, migs: Sequence[tuple[int, int, int]]) -> Iterator[_Device]:
+    """A GPU in MIG mode appears only as its instances."""
+    index = "" if gpu.index is None else str(gpu.index)
+    if not gpu.mig_mode:
+        names = {"index": index, "type-index": index and f"gpu{index}", "uuid": gpu.uuid}
+        yield _Device(gpu.uuid or gpu.bus_id, names)
+        return
+    named = [mig for mig in gpu.migs if (gpu.minor, mig.gpu_instance, mig.compute_instance) in migs]
+    for mig in named or gpu.migs:
+        number = f"{index}:{mig.index}"
+        yield _Device(mig.uuid, {"index": number, "type-index": f"mig{number}", "uuid": mig.uuid})
+
+
+def _entry(name: str, own: Sequence[Node], env: Sequence[str]) -> Spec:
+    return {"name": name, "containerEdits": {"env": [*env], "deviceNodes": [*map(_node, own)]}}
+
+
+def _node(node: Node) -> Spec:
+    """The engine reads the numbers off the host's node: nvidia-uvm's change from load to load."""
+    entry: Spec = {"path": node.path}
+    if not node.source:
+        entry |= {"type": "c", "major": node.major, "minor": node.minor}
+    elif node.source != node.path:
+        entry["hostPath"] = node.source
+    return {**entry, "permissions": "rw"}
+
+
+def _hook(choices: Choices) -> Spec:
+    # Only the bundle has a program of that name, which starts sooner than the command line does.
+    if choices.hook_path or places.is_bundle():
+        path = choices.hook_path or host_programs.target_of("nvidia-cdi-hook")
+        args = ["nvidia-cdi-hook", cdi.INJECT_VERB]
+    else:
+        path, args = places.program(), ["gpuhook", "cdi", cdi.INJECT_VERB]
+    # With no env of its own, a hook could inherit one that is not the host's.
+    env = [f"PATH={places.FALLBACK_PATH}"]
+    if choices.config_path:
+        env.append(f"{PATH_VARIABLE}={choices.config_path}")
+    return {"hookName": "createRuntime", "path": path, "args": args, "env": env}

@@ -1,0 +1,107 @@
+"""The hook in our own spec. The engine has added the nodes; this adds the driver, and makes the
+device rules last."""
+
+from __future__ import annotations
+
+import os
+
+from hook import cdi, log, oci, pipeline, places, request
+from hook.errors import ContainerError, DeviceError, describe
+from hook.request import devices
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hook.config import Config
+    from hook.plan import Plan
+    from hook.request import Request
+
+_OUT_OF_DATE = "the CDI spec is out of date; run `gpuhook refresh`, or generate it again"
+
+
+def run() -> int:
+    log.Sinks.stderr = True
+    try:
+        _run()
+    except Exception as error:
+        # crun drops a hook's stderr.
+        log.event("error", "refusal", describe(error))
+        raise
+    return 0
+
+
+def _run() -> None:
+    state = oci.read_state()
+    log.Sinks.container = state.id
+    if places.is_rootless() and "XDG_RUNTIME_DIR" not in os.environ:
+        _find_session_directory()
+    spec = oci.Spec.load(state.bundle)
+    spec.require("process", "root")
+    config, broken = pipeline.load_config()
+    if broken:
+        raise broken
+    log.Sinks.debug_file = config.hook_log
+    if not spec.has_namespace("mount"):
+        raise ContainerError("the container has no mount namespace; add one to its spec")
+    given = _given_nodes(spec)
+    asked = request_of(spec, given, config)
+    if asked is None:
+        return
+    try:
+        plan = pipeline.plan_for_start(asked, config)
+    except DeviceError as error:
+        raise DeviceError(f"{error.args[0].partition(';')[0]}: {_OUT_OF_DATE}") from None
+    if plan is None:
+        return
+    check_nodes(plan, given)
+    from hook.apply import access, live
+
+    if oci.SHIM_FIELD not in spec.document:
+        live.apply_files(plan, state.pid, spec.rootfs(), spec.get("linux.mountLabel", str))
+    access.grant(state.pid, plan.nodes, config, spec)
+
+
+def request_of(spec: oci.Spec, given: set[str], config: Config) -> Request | None:
+    """The devices that the engine gave, with the image's requirements, and nothing more.
+
+    An image can set the identity variables too. So one counts only if its node is in the spec,
+    and `check_nodes` refuses a plan that goes beyond those.
+    """
+    env = spec.environment()
+    variables = sorted(map(cdi.identity_variable, given))
+    names = [env[variable] for variable in variables if variable in env]
+    dropped = ("NVIDIA_MIG_", "NVIDIA_IMEX_", f"{devices.VARIABLE}=")
+    process = spec.document["process"]
+    original = spec.items("process.env", str)
+    process["env"] = [entry for entry in original if not entry.startswith(dropped)]
+    process["env"].append(f"{devices.VARIABLE}=none")
+    by_variable = config.replace(
+        accept_envvar_unprivileged=True, accept_volume_mounts=False, swarm_resource=()
+    )
+    asked = request.from_spec(spec, by_variable, every_capability=True)
+    process["env"] = original
+    return asked and asked.replace(devices=tuple(dict.fromkeys(names)), features=())
+
+
+def check_nodes(plan: Plan, given: set[str]) -> None:
+    for node in plan.nodes:
+        name = node.path.rpartition("/")[2].removeprefix("nvidia").removeprefix("-cap")
+        if name.isdigit() and node.path not in given:
+            raise DeviceError(f"the device that was asked for is now {node.path}: {_OUT_OF_DATE}")
+
+
+def _given_nodes(spec: oci.Spec) -> set[str]:
+    """Without root, Podman turns a device into a mount."""
+    paths = {str(device.get("path")) for device in spec.items("linux.devices", dict)}
+    if places.is_rootless():
+        paths |= {target for source, target in spec.mounts() if source.endswith(target)}
+    return {path for path in paths if path.startswith("/dev/nvidia")}
+
+
+def _find_session_directory() -> None:
+    """A spec is for all users, so its hook's env cannot name one's directory."""
+    from hook import files
+
+    mapping = files.read_text("/proc/self/uid_map").split()
+    user = os.geteuid() or int(mapping[1] if mapping else 0)
+    if os.access(f"/run/user/{user}", os.W_OK):
+        os.environ["XDG_RUNTIME_DIR"] = f"/run/user/{user}"

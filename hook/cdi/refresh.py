@@ -1,0 +1,101 @@
+"""Bringing the driver store and the CDI spec up to date with the driver that is loaded."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from hook import cdi, files, log, places
+from hook.cdi import generate, specs
+from hook.config import Config
+from hook.driver import kernel, modprobe, pruning, ready_driver, state, store
+from hook.errors import DeviceError, UnavailableError
+from hook.request import capabilities
+
+# Where another tool's spec waits while ours has its place.
+_SET_ASIDE = f"{places.SYSTEM_RUN_DIR}/replaced-nvidia.yaml"
+
+
+@dataclass
+class Refreshed:
+    driver: str  # Its state.
+    version: str = ""
+    store: str = ""
+    dropped: list[str] = field(default_factory=list)
+    spec_path: str = cdi.SPEC_PATH
+    # "written", "unchanged" or "skipped".
+    spec: str = "skipped"
+    notes: list[str] = field(default_factory=list)
+
+
+def refresh(config: Config, config_path: str = "") -> Refreshed:
+    """With no usable driver this only says so, and an existing spec stays: its hook then waits
+    for the driver or names the fault, where a missing spec would say "unresolvable device".
+
+    It never waits, and never loads the nvidia module, which someone may have just unloaded.
+    """
+    given = capabilities.with_implied(config.supported_capabilities, config)
+    if kernel.init_state() == "live" and state.observe(config, given).loadable == "nvidia-uvm":
+        modprobe.load("nvidia-uvm")
+    current = state.observe(config)
+    result = Refreshed(current.name, current.version)
+    try:
+        driver = ready_driver(config.replace(wait_seconds=0, load_kmods=False))
+        # What the hook gives by default, and what the shim and CDI give.
+        for names in capabilities.with_implied(capabilities.DEFAULT, config), given:
+            store.view(config, driver.libraries, names)
+        if driver.libraries.is_stored:
+            result.store = driver.libraries.home
+            with files.lock(f"{config.store}/{pruning.LOCK}"):
+                result.dropped = pruning.prune(config, driver.libraries.version)
+        with _lock():
+            choices = generate.Choices(config_path=config_path)
+            spec, result.notes = generate.generate(driver, config, choices)
+            result.spec = _publish(generate.render(spec, "yaml"))
+    except (UnavailableError, DeviceError) as error:
+        skipped = "the CDI spec is" if result.store else "the driver store and the CDI spec are"
+        result.notes.append(f"{skipped} skipped: {error.args[0]}")
+        return result
+    result.notes += specs.survey(cdi.SPEC_DIRECTORIES).problems
+    return result
+
+
+def withdraw() -> bool:
+    """Remove our spec, and put back the one that it replaced. False if it was not there."""
+    with _lock():
+        if not _is_ours(_read(cdi.SPEC_PATH)):
+            return False
+        if theirs := _read(_SET_ASIDE):
+            files.write_atomic(cdi.SPEC_PATH, theirs)
+            files.remove(_SET_ASIDE)
+        else:
+            os.unlink(cdi.SPEC_PATH)
+    return True
+
+
+def _publish(data: bytes) -> str:
+    present = _read(cdi.SPEC_PATH)
+    if present == data:
+        return "unchanged"
+    if present and not _is_ours(present):
+        files.write_atomic(_SET_ASIDE, present)
+    files.make_directories(os.path.dirname(cdi.SPEC_PATH))
+    files.write_atomic(cdi.SPEC_PATH, data)
+    log.event("info", "cdi", f"wrote {cdi.SPEC_PATH}")
+    return "written"
+
+
+def _lock() -> files.Descriptor:
+    files.make_directories(places.SYSTEM_RUN_DIR)
+    return files.lock(f"{places.SYSTEM_RUN_DIR}/cdi.lock")
+
+
+def _is_ours(data: bytes) -> bool:
+    return data.startswith(generate.HEADING.encode())
+
+
+def _read(path: str) -> bytes:
+    with suppress(OSError):
+        return files.read(path)
+    return b""

@@ -1,0 +1,109 @@
+"""What `gpuhook cdi` and `nvidia-ctk cdi` share."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import click
+
+from hook import cdi, config, log
+from hook.cdi import generate
+from hook.config import Config
+from hook.driver import ready_driver
+from hook.engines import disk
+from hook.errors import InputError, quote
+
+Command = Callable[..., None]
+
+
+def named_config() -> str:
+    """The config.toml that was named to this command, which a hook would not find by itself."""
+    named = click.get_current_context().meta.get("config") or os.environ.get(config.PATH_VARIABLE)
+    return os.path.abspath(named) if named else ""
+
+
+def listed(values: Sequence[str]) -> list[str]:
+    return [item.strip() for value in values for item in value.split(",") if item.strip()]
+
+
+def generate_options(function: Command) -> Command:
+    options = [
+        click.option("--output", "-o", metavar="FILE", help="Write here, not to standard output."),
+        click.option(
+            "--format",
+            "syntax",
+            type=click.Choice(["yaml", "json"], case_sensitive=False),
+            help="Default: by the name of --output, or else yaml.",
+        ),
+        click.option(
+            "--device-name-strategy",
+            "strategies",
+            metavar="WAY",
+            multiple=True,
+            help="index (0, 0:1), type-index (gpu0, mig0:1) or uuid. Default: index and uuid.",
+        ),
+        click.option(
+            "--device-id", "device_ids", metavar="ID", multiple=True, help="Describe only these."
+        ),
+        click.option("--no-all-device", is_flag=True, help="Leave the device named all out."),
+        click.option("--vendor", default="nvidia.com", show_default=True, help="Of the kind."),
+        click.option("--class", "class_name", default="gpu", show_default=True, help="Of the kind."),
+    ]
+    for option in reversed(options):
+        function = option(function)
+    return function
+
+
+def write_spec(
+    settings: Config,
+    output: str | None,
+    syntax: str | None,
+    strategies: Sequence[str],
+    device_ids: Sequence[str],
+    no_all_device: bool,
+    vendor: str,
+    class_name: str,
+    hook_path: str = "",
+) -> None:
+    choices = generate.Choices(
+        f"{vendor}/{class_name}",
+        with_all=not no_all_device,
+        hook_path=hook_path,
+        config_path=named_config(),
+    )
+    for way in listed(strategies):
+        if way not in generate.STRATEGIES:
+            known = ", ".join(generate.STRATEGIES)
+            raise InputError(f"{quote(way)} is not a device name strategy; choose from {known}")
+    choices = replace(
+        choices,
+        strategies=listed(strategies) or choices.strategies,
+        device_ids=listed(device_ids) or choices.device_ids,
+    )
+    driver = ready_driver(settings, settings.supported_capabilities)
+    spec, warnings = generate.generate(driver, settings, choices)
+    for warning in warnings:
+        log.to_stderr(f"gpuhook: warning: {warning}")
+    if not output or output in ("-", "/dev/stdout"):
+        sys.stdout.buffer.write(generate.render(spec, syntax or "yaml"))
+        return
+    suffix = os.path.splitext(output)[1].removeprefix(".")
+    syntax = syntax or ("json" if suffix == "json" else "yaml")
+    # An engine reads no file with another ending.
+    path = output if suffix in ("json", "yaml") else f"{output}.{syntax}"
+    disk.write(os.path.abspath(path), generate.render(spec, syntax), is_link=False)
+    log.to_stderr(f"Wrote {path}: {len(spec['devices'])} devices, CDI {spec['cdiVersion']}")
+
+
+spec_dir_option = click.option(
+    "--spec-dir",
+    "directories",
+    metavar="DIR",
+    multiple=True,
+    default=cdi.SPEC_DIRECTORIES,
+    show_default=True,
+    help="Where specs are; may be repeated.",
+)
