@@ -22,3 +22,8 @@ def from_debian(directory, suite, packages):
 @part("podman")
 def new_podman(directory):
     conda_env(directory, "podman")
+
+
+@part("rpm")
+def rpm(directory):
+    conda_env(directory, "rpm-tools")
