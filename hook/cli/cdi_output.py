@@ -50,7 +50,9 @@ def generate_options(function: Command) -> Command:
         ),
         click.option("--no-all-device", is_flag=True, help="Leave the device named all out."),
         click.option("--vendor", default="nvidia.com", show_default=True, help="Of the kind."),
-        click.option("--class", "class_name", default="gpu", show_default=True, help="Of the kind."),
+        click.option(
+            "--class", "class_name", default="gpu", show_default=True, help="Of the kind."
+        ),
     ]
     for option in reversed(options):
         function = option(function)

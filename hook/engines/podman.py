@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 
 from hook import places
-from hook.engines import disk
+from hook.engines import daemons, disk
 from hook.engines.base import Edit, Engine, Options
 from hook.engines.edit import lookup
 from hook.engines.edit.document import Document
-from hook.entry import HOOK_NAMES
 
 # The only directory that Podman reads unasked, with and without root.
 DEFAULT_DIRECTORY = "/usr/share/containers/oci/hooks.d"
@@ -45,10 +45,9 @@ class Podman(Engine):
         if options.set_as_default:
             self.notes.append("it needs no default runtime: the hook sees every container")
         main = self.config_file or DEFAULT_FILE
-        directories = _configured_directories(main)
+        reported = [] if self.config_file else _reported_directories()
+        directories = reported or _configured_directories(main) or [DEFAULT_DIRECTORY]
         edits = []
-        if not directories:
-            directories = [DEFAULT_DIRECTORY]
         if not any(map(disk.is_writable, directories)):
             directories = [*directories, LOCAL_DIRECTORY]
             drop_in = disk.read_document(f"{main}.d/zz-gpuhook.conf", "toml")
@@ -73,6 +72,15 @@ class HooksFile(Podman):
         return [hook_entry(document, self._program, os.path.basename(self._program))]
 
 
+def _reported_directories() -> list[str]:
+    """A build may have its own places for everything. Its help shows the setting in force."""
+    for program in places.find_programs("podman")[:1]:
+        usage = daemons.run(program, "--help").stdout
+        if found := re.search(r"--hooks-dir .*\(default \[(/.*)\]\)", usage):
+            return [os.path.normpath(directory) for directory in found[1].split(",")]
+    return []
+
+
 def _configured_directories(main: str) -> list[str]:
     directories: list[str] = []
     for path in (_VENDOR_FILE, main, *sorted(glob.glob(f"{glob.escape(main)}.d/*.conf"))):
@@ -90,6 +98,6 @@ def _existing_entries(directories: list[str]) -> list[str]:
     for directory in directories:
         for path in sorted(glob.glob(f"{glob.escape(directory)}/*.json")):
             program = lookup(disk.read_document(path, "json").table, ("hook", "path"))
-            if os.path.basename(str(program)) in ("gpuhook", *HOOK_NAMES):
+            if os.path.basename(str(program)) in ("gpuhook", *places.HOOK_NAMES):
                 found.append(path)
     return found

@@ -49,7 +49,9 @@ def main(args: list[str]) -> int:
         return inject.run()
     if args[0] not in VERBS:
         # As NVIDIA's does: a newer spec must not stop containers.
-        log.to_stderr(f"nvidia-cdi-hook: warning: {quote(args[0])} is not supported, and is skipped")
+        log.to_stderr(
+            f"nvidia-cdi-hook: warning: {quote(args[0])} is not supported, and is skipped"
+        )
         return 0
     _run(args[0], parse_flags(args[0], args[1:]))
     return 0

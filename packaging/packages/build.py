@@ -105,7 +105,9 @@ def build_rpm(root: Path, release: str, output: Path) -> Path:
     paths = [str(path.relative_to(root)) for path in sorted(root.rglob("*")) if not path.is_dir()]
     owned += [path for path in paths if not path.startswith(tuple(f"{top}/" for top in owned))]
     spec = root.with_name("gpuhook.spec")
-    relations = [f"Obsoletes: {name}\nProvides: {name} = {TOOLKIT_VERSION}" for name in REPLACED]
+    relations = [
+        f"Obsoletes: {name} < 4\nProvides: {name} = {TOOLKIT_VERSION}" for name in REPLACED
+    ]
     fields = {"relations": "\n".join(relations), "files": "\n".join(f"/{path}" for path in owned)}
     put(spec, fill(PACKAGING / "rpm/gpuhook.spec", release=release, staged=str(root), **fields))
     name = f"gpuhook-{__version__}-{release}.{MACHINE}.rpm"
@@ -119,7 +121,7 @@ def build_rpm(root: Path, release: str, output: Path) -> Path:
 
 def build_tarball(root: Path, release: str, output: Path) -> Path:
     def as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
-        return member.replace(uid=0, gid=0, uname="root", gname="root")
+        return member.replace(uid=0, gid=0, uname="root", gname="root", deep=False)
 
     extras = root.with_name("extras")
     add_extras(extras, "/opt/gpuhook")

@@ -202,6 +202,12 @@ class Engines:
             f'runroot = "{self.host.scratch}/podman-run"\n',
         )
         write("/etc/containers/policy.json", '{"default": [{"type": "insecureAcceptAnything"}]}')
+        if self.age == "new":
+            # conda-forge's build keeps its files under its own prefix.
+            prefix = parts.path("podman")
+            sh("mount", "--bind", "/etc/containers", prefix / "etc/containers")
+            self.host.cleanups.callback(sh, "umount", prefix / "etc/containers")
+            self.host.cleanups.callback(system.remove, prefix / "share/containers/oci")
         self.host.cleanups.callback(self.podman, "rm", "--all", "--force", "--time=0")
         checked(self.podman("import", "--quiet", image_archive(), IMAGE))
 

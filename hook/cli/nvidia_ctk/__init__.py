@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import islice
-
 import click
 
 from hook import __version__
@@ -14,14 +11,16 @@ from hook.cli.running import run
 from hook.entry import cdi_hook
 
 
-
 @click.group(
     "nvidia-ctk",
     commands=[cdi.group, config.group, runtime.group, system.group],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(
-    __version__, "-v", "--version", message="NVIDIA Container Toolkit CLI version %(version)s (gpuhook)"
+    __version__,
+    "-v",
+    "--version",
+    message="NVIDIA Container Toolkit CLI version %(version)s (gpuhook)",
 )
 @click.option("-d", "--debug", "--quiet", is_flag=True, expose_value=False, help="Ignored.")
 @click.option("-c", "--config", "path", metavar="FILE", default="", help="Use this config.toml.")

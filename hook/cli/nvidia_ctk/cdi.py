@@ -54,7 +54,9 @@ def generate(
             advice = f"first run `nvidia-ctk config --in-place --set {key}={value}`"
             raise refusal(f"a {flag} that config.toml does not have", advice)
     options["output"] = options["output"] or os.environ.get(OUTPUT_VARIABLE)
-    cdi_output.write_spec(settings, **options, hook_path=os.path.abspath(hook_path) if hook_path else "")
+    cdi_output.write_spec(
+        settings, **options, hook_path=os.path.abspath(hook_path) if hook_path else ""
+    )
 
 
 @group.command("list")

@@ -18,7 +18,9 @@ _output_option = click.option("-o", "--output", metavar="FILE", help="Write here
 
 
 @click.group("config", invoke_without_command=True)
-@click.option("-c", "--config-file", "--config", "path", metavar="FILE", help="Default: the one in force.")
+@click.option(
+    "-c", "--config-file", "--config", "path", metavar="FILE", help="Default: the one in force."
+)
 @click.option("--set", "assignments", metavar="KEY[=VALUE]", multiple=True, help="May be repeated.")
 @click.option("--set-list-separator", "separator", default=":", help="Default: a colon.")
 @click.option("-i", "--in-place", is_flag=True, help="Change the file itself.")

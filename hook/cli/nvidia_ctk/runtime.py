@@ -30,14 +30,33 @@ def group() -> None:
 @ignored("--config-source")
 @click.option("--dry-run", is_flag=True, help="Show the changes as a diff, and make none.")
 @click.option("--nvidia-runtime-name", "name", default="nvidia", help="Default: nvidia.")
-@click.option("--nvidia-runtime-path", "--runtime-path", "shim", default=_SHIM, metavar="FILE", help="Default: gpuhook's shim.")
 @click.option(
-    "--nvidia-set-as-default", "--set-as-default", "as_default", is_flag=True, help="Make it the default runtime."
+    "--nvidia-runtime-path",
+    "--runtime-path",
+    "shim",
+    default=_SHIM,
+    metavar="FILE",
+    help="Default: gpuhook's shim.",
 )
-@click.option("--cdi.enabled", "--cdi.enable", "--enable-cdi", "enable_cdi", is_flag=True, help="Turn CDI on.")
+@click.option(
+    "--nvidia-set-as-default",
+    "--set-as-default",
+    "as_default",
+    is_flag=True,
+    help="Make it the default runtime.",
+)
+@click.option(
+    "--cdi.enabled", "--cdi.enable", "--enable-cdi", "enable_cdi", is_flag=True, help="Turn CDI on."
+)
 @click.option("--config-mode", "mode", default="", help="config-file (the default) or oci-hook.")
 @click.option("--oci-hook-path", "hook_file", default="", metavar="FILE", help="The hooks.d file.")
-@click.option("--nvidia-runtime-hook-path", "hook", default=_HOOK, metavar="FILE", help="Default: gpuhook's hook.")
+@click.option(
+    "--nvidia-runtime-hook-path",
+    "hook",
+    default=_HOOK,
+    metavar="FILE",
+    help="Default: gpuhook's hook.",
+)
 def configure(
     runtime: str,
     config: str,
@@ -52,7 +71,10 @@ def configure(
     hook_file: str,
     hook: str,
 ) -> None:
-    """Add a runtime to an engine's configuration. Restarts nothing; `gpuhook uninstall` undoes it."""
+    """Add a runtime to an engine's configuration.
+
+    Restarts nothing. `gpuhook uninstall` undoes it.
+    """
     if not name or name == "runc" or not name.isprintable():
         raise InputError(f"{quote(name)} cannot be the runtime's name; choose another")
     if dry_run:
@@ -74,7 +96,9 @@ def configure(
         is_drop_in = os.path.dirname(config).endswith(".d")
         engine = Crio("", config) if is_drop_in and not drop_in else Crio(config, drop_in)
     else:
-        raise refusal(f"--runtime={runtime}", "use docker, containerd or crio, or `gpuhook install`")
+        raise refusal(
+            f"--runtime={runtime}", "use docker, containerd or crio, or `gpuhook install`"
+        )
     shim = places.program("gpuhook-runtime") if shim == _SHIM else shim
     options = Options(shim, name, as_default, enable_cdi, running.settings())
     with setup.opened_ledger() as record:

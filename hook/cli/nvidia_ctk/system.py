@@ -83,7 +83,10 @@ def _prepare(root: str, load: bool, dry_run: bool) -> Host:
 def _control_nodes(host: Host) -> list[Node]:
     if not kernel.init_state():
         raise UnavailableError("the nvidia module is not loaded; add --load-kernel-modules")
-    wanted = [host.node("/dev/nvidiactl", "nvidia", 255), host.node("/dev/nvidia-modeset", "nvidia", 254)]
+    wanted = [
+        host.node("/dev/nvidiactl", "nvidia", 255),
+        host.node("/dev/nvidia-modeset", "nvidia", 254),
+    ]
     if host.has_driver("nvidia-uvm"):
         names = ("/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
         wanted += [host.node(name, "nvidia-uvm", minor, 0o666) for minor, name in enumerate(names)]

@@ -21,7 +21,9 @@ def refused(*flags: str, instead: str) -> Callable[[Command], Command]:
             raise refusal(flags[0], instead)
 
     name = flags[0].strip("-").replace("-", "_").replace(".", "_")
-    return click.option(*flags, name, multiple=True, hidden=True, expose_value=False, callback=refuse)
+    return click.option(
+        *flags, name, multiple=True, hidden=True, expose_value=False, callback=refuse
+    )
 
 
 def ignored(*flags: str) -> Callable[[Command], Command]:

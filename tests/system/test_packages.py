@@ -1,0 +1,166 @@
+"""The deb, the rpm and the tarball: each installs, runs the main job and goes again."""
+
+import functools
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.lab import engines as lab_engines
+from tests.lab import parts, system
+from tests.lab.base import CHECKOUT, STATE, SYSTEM_PATH, checked, run, sh, write
+from tests.lab.engines import DAEMON_JSON, generations, product_files, report_of
+from tests.lab.host import NVIDIA_CONFIG
+
+pytestmark = [pytest.mark.labs("v1-systemd"), pytest.mark.parts("rpm")]
+engines = lab_engines.engines
+ENV = {"PATH": SYSTEM_PATH, "DEBIAN_FRONTEND": "noninteractive"}
+OWN_CONFIG = "# The user's own.\ndisable-require = true\n"
+HOOK, ALIAS = "/usr/bin/nvidia-container-runtime-hook", "/usr/bin/nvidia-container-toolkit"
+
+
+def tools_path():
+    return f"{SYSTEM_PATH}:{parts.path('rpm')}/bin"
+
+
+@functools.cache
+def package(kind, release=1):
+    script = CHECKOUT / "packaging/packages/build.py"
+    flags = ("--only", kind, "--release", release, "--output", STATE / "packages")
+    return sh(sys.executable, script, *flags, env={"PATH": tools_path()}).strip()
+
+
+class Deb:
+    def __init__(self, scratch):
+        self.scratch = scratch
+
+    def install(self, *files):
+        sh("dpkg", "--force-unsafe-io", "--install", *files, env=ENV)
+
+    def remove(self):
+        return run("dpkg", "--remove", "gpuhook", env=ENV)
+
+    def has(self, name):
+        return "install ok installed" in run("dpkg", "--status", name).stdout
+
+    def clean(self):
+        run("dpkg", "--purge", "gpuhook", "nvidia-container-toolkit", env=ENV)
+        run("dpkg", "--purge", "nvidia-container-toolkit-base", env=ENV)
+
+    def stand_in(self, name, files, needs="", config=""):
+        root = self.scratch / name
+        for path in files:
+            write(f"{root}{path}", "NVIDIA's\n")
+        control = f"Package: {name}\nVersion: 1.17.8-1\nArchitecture: all\n"
+        control += f"Depends: {needs} (= 1.17.8-1)\n" * bool(needs)
+        write(root / "DEBIAN/control", f"{control}Maintainer: none\nDescription: stand-in\n")
+        if config:
+            write(root / "DEBIAN/conffiles", f"{config}\n")
+        sh("dpkg-deb", "--build", root, f"{root}.deb")
+        return f"{root}.deb"
+
+
+class Rpm:
+    def __init__(self, scratch):
+        self.scratch = scratch
+        self.install(self.stand_in("glibc", [], head="Provides: /bin/sh\nProvides: glibc = 2.28"))
+
+    def rpm(self, *args):
+        return run("rpm", "--dbpath", self.scratch / "rpmdb", *args, env={"PATH": tools_path()})
+
+    def install(self, *files):
+        checked(self.rpm("--upgrade", "--ignoresize", *files))
+
+    def remove(self):
+        return self.rpm("--erase", "gpuhook")
+
+    def has(self, name):
+        return self.rpm("--query", name).returncode == 0
+
+    def clean(self):
+        self.remove()
+
+    def stand_in(self, name, files, needs="", config="", head=""):
+        lines = [f"Name: {name}", "Version: 1.17.8", "Release: 1", "Summary: -", "License: -", head]
+        lines += ["BuildArch: noarch", *[f"Requires: {needs} = 1.17.8-1"] * bool(needs)]
+        lines += ["%description", "%install"]
+        lines += [f"install -D -m 644 /dev/null %{{buildroot}}{path}" for path in files]
+        lines += ["%files", *("%config " * (path == config) + path for path in files)]
+        if HOOK in files:
+            lines += ["%postun", f"rm -f {ALIAS}"]  # As NVIDIA's does.
+        spec = write(self.scratch / f"{name}.spec", "\n".join([*lines, ""]))
+        top = self.scratch / "rpmbuild"
+        defines = (f"--define=_topdir {top}", "--define=__os_install_post %{nil}")
+        sh("rpmbuild", "-bb", *defines, spec, env={"PATH": tools_path()})
+        return top / f"RPMS/noarch/{name}-1.17.8-1.noarch.rpm"
+
+
+def assert_main_job(host, engines):
+    for flags in ("--gpus", "device=1"), ("--runtime=nvidia", "-e", "NVIDIA_VISIBLE_DEVICES=1"):
+        report = report_of(engines.docker_run("--rm", *flags))
+        assert (report.allowed_minors, report.cuda_version) == ({host.gpus[1].minor}, 12040)
+
+
+@generations("docker", slow=["old"])
+@pytest.mark.parametrize("kind", ["deb", "rpm"])
+def test_a_package_replaces_nvidias(host, engines, kind):
+    manager = {"deb": Deb, "rpm": Rpm}[kind](host.scratch)
+    host.cleanups.callback(manager.clean)
+    base, toolkit = "nvidia-container-toolkit-base", "nvidia-container-toolkit"
+    base_files = ["/usr/bin/nvidia-ctk", "/usr/bin/nvidia-container-runtime", str(NVIDIA_CONFIG)]
+    manager.install(
+        manager.stand_in(base, base_files, config=str(NVIDIA_CONFIG)),
+        manager.stand_in(toolkit, [HOOK], needs=base),
+    )
+    write(NVIDIA_CONFIG, OWN_CONFIG)
+    original = json.dumps({"runtimes": {"nvidia": {"path": "nvidia-container-runtime"}}})
+    write(DAEMON_JSON, original)
+
+    manager.install(package(kind))
+    assert not manager.has(base) and not manager.has(toolkit)
+    assert NVIDIA_CONFIG.read_text() == OWN_CONFIG and os.access(ALIAS, os.X_OK)
+    # NVIDIA's daemon.json works as it is.
+    engines.start_docker()
+    assert_main_job(host, engines)
+    sh("gpuhook", "install", "--engine", "docker", env=ENV)
+    assert "/usr/lib/gpuhook/bin/gpuhook-runtime" in DAEMON_JSON.read_text()
+    assert product_files() == []
+    assert_main_job(host, engines)
+
+    flags = ("--detach", "--runtime=nvidia", "-e", "NVIDIA_VISIBLE_DEVICES=1")
+    name = checked(engines.docker_run(*flags, args=("sleep", "86400"))).stdout.strip()
+    state, pid = engines.docker("inspect", name).stdout, engines.main_pid("docker")
+    manager.install(package(kind, release=2))
+    assert (engines.docker("inspect", name).stdout, engines.main_pid("docker")) == (state, pid)
+    report = report_of(engines.docker("exec", name, "probe", "report"))
+    assert (report.allowed_minors, report.cuda_version) == ({host.gpus[1].minor}, 12040)
+    checked(engines.docker("rm", "--force", name))
+
+    checked(manager.remove())
+    assert (DAEMON_JSON.read_text(), NVIDIA_CONFIG.read_text()) == (original, OWN_CONFIG)
+    left = ("/usr/lib/gpuhook", "/var/lib/gpuhook", "/run/cdi/nvidia.yaml", HOOK, ALIAS)
+    assert [path for path in left if os.path.lexists(path)] == []
+    checked(engines.docker_run("--rm"))
+
+
+@generations("docker", slow=["old"])
+def test_the_tarball(host, engines):
+    host.cleanups.callback(system.remove, "/opt/gpuhook")
+    sh("tar", "-C", "/opt", "-xzf", package("tar"))
+    engines.start_docker()
+    sh("/opt/gpuhook/bin/gpuhook", "install", env=ENV)
+    assert_main_job(host, engines)
+
+    share = Path("/opt/gpuhook/share")
+    assert "\\-\\-set\\-as\\-default" in sh("zcat", share / "man/man1/gpuhook-install.1.gz")
+    completion = share / "bash-completion/completions/gpuhook"
+    script = f"""
+        source {completion}; COMP_WORDS=(gpuhook install --engine p); COMP_CWORD=3
+        _gpuhook_completion gpuhook; echo "${{COMPREPLY[@]}}"
+    """
+    assert sh("bash", "-c", script, env=ENV) == "podman\n"
+
+    sh("gpuhook", "uninstall", env=ENV)
+    assert product_files() == [] and not DAEMON_JSON.exists()
