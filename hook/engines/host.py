@@ -65,7 +65,9 @@ class Host(Engine):
         if not daemons.has_systemd():
             self.notes.append("systemd is not running; run `gpuhook refresh` at each boot")
             return []
-        if os.path.exists(_PACKAGED_SERVICE):
+        # Units that an earlier tarball left would override the package's, so they follow too.
+        is_local = os.path.exists(f"{_UNIT_DIRECTORY}/{units.SERVICE}")
+        if os.path.exists(_PACKAGED_SERVICE) and not is_local:
             return []
         edits = [
             Edit(f"/etc/{name}", "whole", disk.read_file(f"/etc/{name}"), text.encode())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 from collections.abc import Callable, Iterator, Sequence
 
@@ -20,6 +21,7 @@ from hook.engines.podman import Podman
 from hook.engines.transaction import Change, Restart, Transaction, plan_install, plan_uninstall
 from hook.errors import GpuhookError, InputError
 
+_TASKS = "/run/containerd/io.containerd.runtime.v2.task"
 # containerd comes before Docker, which may restart with it.
 ENGINES: dict[str, Callable[[str], Engine]] = {
     engine.name: engine for engine in (Containerd, Docker, Crio, Podman, K3s)
@@ -77,7 +79,20 @@ def plan_removal(names: Sequence[str], record: Ledger) -> list[Change]:
     engines = [ENGINES[name](record.parts[name].config_file) for name in going]
     if record.parts.keys() - {*going} == {Host.name}:
         engines.append(Host())
+    for engine in engines:
+        if count := _tasks_on_shim(engine.name):
+            engine.notes.append(
+                f"running containers still go through the shim ({count}); stop them before you "
+                "delete gpuhook's files"
+            )
     return [plan_uninstall(engine, record) for engine in engines]
+
+
+def _tasks_on_shim(engine: str) -> int:
+    """containerd notes each task's runtime, and calls it for every later exec and stop."""
+    namespace = {Docker.name: "moby", Containerd.name: "k8s.io"}.get(engine)
+    notes = glob.glob(f"{_TASKS}/{namespace}/*/runtime") if namespace else []
+    return sum(os.path.basename(files.read_text(path)) in places.SHIM_NAMES for path in notes)
 
 
 def carry_out(changes: Sequence[Change], record: Ledger, restart: Restart) -> None:

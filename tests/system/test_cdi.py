@@ -10,7 +10,7 @@ import yaml
 
 from tests.lab import engines as lab_engines
 from tests.lab import spec as lab_spec
-from tests.lab.base import BUNDLE, checked, sh, wait_for, write
+from tests.lab.base import BUNDLE, checked, run, sh, wait_for, write
 from tests.lab.engines import generations, report_of
 
 pytestmark = pytest.mark.labs("v1-systemd")
@@ -80,12 +80,12 @@ def test_the_units_follow_the_driver(host, engines, gpuhook):
     store = Path("/var/lib/gpuhook/store")
     checked(gpuhook("install", "--engine", "podman"))
     units = [f"/etc/systemd/system/gpuhook-refresh.{kind}" for kind in ("service", "path")]
-    assert sh("systemd-analyze", "verify", *units) == ""
     assert sh("systemctl", "is-enabled", "gpuhook-refresh.service") == "enabled\n"
     # A lab has no sysinit.target for them to wait for.
     for unit in units:
         drop_in = write(f"{unit}.d/lab.conf", "[Unit]\nDefaultDependencies=no\n")
         host.cleanups.callback(shutil.rmtree, drop_in.parent, ignore_errors=True)
+    assert checked(run("systemd-analyze", "verify", *units)).stderr == ""
     sh("systemctl", "daemon-reload")
     sh("systemctl", "start", "gpuhook-refresh.path")
 
@@ -109,6 +109,7 @@ def test_a_stale_spec_never_gives_another_device(host, engines, gpuhook):
     report = report_of(engines.podman_run("--device", "nvidia.com/gpu=1:1"))
     assert (report.allowed_minors, report.allowed_caps) == ({host.gpus[1].minor}, {*old.caps})
 
+    host.partition(1, 0)
     host.partition(1, 2)
     assert "out of date" in engines.podman_run("--device", f"nvidia.com/gpu={old.uuid}").stderr
     two, three = host.gpus[2:4]

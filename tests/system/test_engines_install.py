@@ -4,6 +4,7 @@ import json
 import os
 import random
 import subprocess
+import sys
 import time
 import tomllib
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab import engines as lab_engines
-from tests.lab.base import BUNDLE, SYSTEM_PATH, checked, run, sh, write
+from tests.lab.base import BUNDLE, SYSTEM_PATH, checked, run, sh, wait_for, write
 from tests.lab.engines import CONTAINERD_TOML, DAEMON_JSON, generations, product_files
 
 pytestmark = pytest.mark.labs("v1-systemd")
@@ -281,6 +282,28 @@ def test_crio_and_k3s_get_drop_ins(engines, gpuhook, host):
     checked(gpuhook("uninstall"))
     assert os.listdir("/etc/crio/crio.conf.d") == ["10-crio.conf"] and product_files() == []
     assert not any(map(os.path.exists, ("/etc/rancher", "/etc/gpuhook")))
+
+
+STAND_IN = """
+import http.server, pathlib, socketserver, sys
+pathlib.Path("/proc/self/comm").write_text(sys.argv[1])
+class Info(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(b'HTTP/1.0 200 OK\\r\\n\\r\\n{"storage_driver": "vfs"}')
+pathlib.Path(sys.argv[3]).unlink(missing_ok=True)
+socketserver.UnixStreamServer(sys.argv[3], Info).serve_forever()
+"""
+
+
+@pytest.mark.parametrize(("engine", "process"), [("crio", "crio"), ("k3s", "k3s-server")])
+def test_crio_and_k3s_are_found_running_and_restarted(host, engines, gpuhook, engine, process):
+    """Neither can be had here, so a stand-in has the process name and CRI-O's /info."""
+    script, socket = write(host.scratch / "daemon.py", STAND_IN), host.scratch / "daemon.sock"
+    engines.serve(engine, sys.executable, script, process, "--listen", socket, settings="")
+    wait_for(socket.exists, "the stand-in to listen")
+    pid = engines.main_pid(engine)
+    assert part(gpuhook("install", "--json"), engine)["state"] == "restarted"
+    assert engines.main_pid(engine) not in (0, pid)
 
 
 @generations("containerd", slow=["old"])

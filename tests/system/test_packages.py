@@ -37,17 +37,17 @@ class Deb:
         self.scratch = scratch
 
     def install(self, *files):
-        sh("dpkg", "--force-unsafe-io", "--install", *files, env=ENV)
+        sh("dpkg", "--force-unsafe-io", "--no-triggers", "--install", *files, env=ENV)
 
     def remove(self):
-        return run("dpkg", "--remove", "gpuhook", env=ENV)
+        return run("dpkg", "--no-triggers", "--remove", "gpuhook", env=ENV)
 
     def has(self, name):
         return "install ok installed" in run("dpkg", "--status", name).stdout
 
     def clean(self):
-        run("dpkg", "--purge", "gpuhook", "nvidia-container-toolkit", env=ENV)
-        run("dpkg", "--purge", "nvidia-container-toolkit-base", env=ENV)
+        names = ("gpuhook", "nvidia-container-toolkit", "nvidia-container-toolkit-base")
+        run("dpkg", "--no-triggers", "--purge", *names, env=ENV)
 
     def stand_in(self, name, files, needs="", config=""):
         root = self.scratch / name
@@ -103,11 +103,16 @@ def assert_main_job(host, engines):
         assert (report.allowed_minors, report.cuda_version) == ({host.gpus[1].minor}, 12040)
 
 
-@generations("docker", slow=["old"])
-@pytest.mark.parametrize("kind", ["deb", "rpm"])
-def test_a_package_replaces_nvidias(host, engines, kind):
+@pytest.fixture
+def manager(host, kind):
     manager = {"deb": Deb, "rpm": Rpm}[kind](host.scratch)
     host.cleanups.callback(manager.clean)
+    return manager
+
+
+@generations("docker", slow=["old"])
+@pytest.mark.parametrize("kind", ["deb", "rpm"])
+def test_a_package_replaces_nvidias(host, engines, manager, kind):
     base, toolkit = "nvidia-container-toolkit-base", "nvidia-container-toolkit"
     base_files = ["/usr/bin/nvidia-ctk", "/usr/bin/nvidia-container-runtime", str(NVIDIA_CONFIG)]
     manager.install(
@@ -129,6 +134,19 @@ def test_a_package_replaces_nvidias(host, engines, kind):
     assert product_files() == []
     assert_main_job(host, engines)
 
+    checked(manager.remove())
+    assert (DAEMON_JSON.read_text(), NVIDIA_CONFIG.read_text()) == (original, OWN_CONFIG)
+    left = ("/usr/lib/gpuhook", "/var/lib/gpuhook", "/run/cdi/nvidia.yaml", HOOK, ALIAS)
+    assert [path for path in left if os.path.lexists(path)] == []
+    checked(engines.docker_run("--rm"))
+
+
+@generations("docker", slow=["old", "new"])
+@pytest.mark.parametrize("kind", ["deb", "rpm"])
+def test_an_upgrade_disturbs_no_container(host, engines, manager, kind):
+    manager.install(package(kind))
+    engines.start_docker()
+    sh("gpuhook", "install", env=ENV)
     flags = ("--detach", "--runtime=nvidia", "-e", "NVIDIA_VISIBLE_DEVICES=1")
     name = checked(engines.docker_run(*flags, args=("sleep", "86400"))).stdout.strip()
     state, pid = engines.docker("inspect", name).stdout, engines.main_pid("docker")
@@ -136,13 +154,9 @@ def test_a_package_replaces_nvidias(host, engines, kind):
     assert (engines.docker("inspect", name).stdout, engines.main_pid("docker")) == (state, pid)
     report = report_of(engines.docker("exec", name, "probe", "report"))
     assert (report.allowed_minors, report.cuda_version) == ({host.gpus[1].minor}, 12040)
+    assert "nvidia" in engines.docker_info()["Runtimes"]
+    assert "still go through the shim (1)" in sh("gpuhook", "uninstall", env=ENV)
     checked(engines.docker("rm", "--force", name))
-
-    checked(manager.remove())
-    assert (DAEMON_JSON.read_text(), NVIDIA_CONFIG.read_text()) == (original, OWN_CONFIG)
-    left = ("/usr/lib/gpuhook", "/var/lib/gpuhook", "/run/cdi/nvidia.yaml", HOOK, ALIAS)
-    assert [path for path in left if os.path.lexists(path)] == []
-    checked(engines.docker_run("--rm"))
 
 
 @generations("docker", slow=["old"])

@@ -5,10 +5,11 @@ from dataclasses import asdict
 
 import click
 
-from hook import places
+from hook import cdi, places
 from hook.cdi.refresh import refresh, withdraw
 from hook.cli import cdi_output, changes, running
 from hook.cli.commands.refresh import show
+from hook.cli.output import print_line
 from hook.engines import setup
 from hook.engines.base import Options
 from hook.engines.host import LINK_DIRECTORY, Host
@@ -81,3 +82,5 @@ def command(
     changes.show(planned, as_json, refresh=refreshed and asdict(refreshed))
     if refreshed and not as_json:
         show(refreshed)
+    elif not as_json:
+        print_line(f"driver: the store and {cdi.SPEC_PATH} would be refreshed")
