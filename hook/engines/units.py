@@ -34,10 +34,9 @@ Description=Watch for a change of the NVIDIA driver's files
 
 [Path]
 Unit={SERVICE}
+# Add no path under /etc that may be missing: systemd then drops the events for this one.
 PathChanged=/etc/ld.so.cache
 PathChanged=/lib/modules/%v/modules.dep
-PathChanged=/etc/gpuhook/config.toml
-PathChanged=/etc/nvidia-container-runtime/config.toml
 PathChanged=/run/nvidia/validations/driver-ready
 
 [Install]
