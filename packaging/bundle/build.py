@@ -2,10 +2,12 @@
 
 import importlib.util
 import os
+import py_compile
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parents[2]
@@ -29,8 +31,31 @@ def collect(bundle: Path, tools: str) -> None:
         check=True,
     )
     internal = (WORK / "collected/_internal").rename(bundle / "_internal")
+    trim_pyroute2(internal)
     libraries = [path for path in internal.rglob("*.so*") if not path.is_symlink()]
     subprocess.run([f"{tools}strip", "--strip-unneeded", *libraries], check=True)
+    # The compiler builds in a path to its own libraries, where root must never look.
+    subprocess.run(["patchelf", "--remove-rpath", *internal.rglob("_native.*")], check=True)
+
+
+def trim_pyroute2(internal: Path) -> None:
+    """Its __init__ imports the whole library, sqlite3 and unittest included. We need uevents."""
+    package = internal / "pyroute2"
+    (WORK / "empty.py").touch()
+    py_compile.compile(str(WORK / "empty.py"), str(package / "__init__.pyc"), "pyroute2", True)
+    script = (
+        "import sys, pyroute2.netlink.uevent\n"
+        "for module in sys.modules.values(): print(getattr(module, '__file__', ''))"
+    )
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory, "pyroute2").symlink_to(package)
+        loaded = subprocess.check_output([sys.executable, "-c", script], cwd=directory, text=True)
+        needed = {Path(path).resolve() for path in loaded.splitlines()}
+    for path in sorted(package.rglob("*"), reverse=True):
+        if path.is_file() and path not in needed:
+            path.unlink()
+        elif path.is_dir() and not any(path.iterdir()):
+            path.rmdir()
 
 
 def add_launchers(bundle: Path, tools: str) -> None:
@@ -47,7 +72,6 @@ def add_launchers(bundle: Path, tools: str) -> None:
         ],
         check=True,
     )
-    # The compiler builds in a path to its own libraries, where root must never look.
     subprocess.run(["patchelf", "--remove-rpath", launcher], check=True)
     for name, module in PROGRAMS.items():
         if importlib.util.find_spec(module):
