@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 import ctypes_nvml
-from hook import files
+from hook import files, places
 from hook.driver import kernel
 from hook.driver.inventory import Gpu
 
@@ -28,7 +28,7 @@ def parse(information: Mapping[str, str]) -> list[Gpu]:
         if fields.get("GPU Excluded") == "Yes":
             continue
         minor, uuid = fields.get("Device Minor", ""), fields.get("GPU UUID", "")
-        known = minor.isascii() and minor.isdecimal()
+        known = minor.isascii() and minor.isdecimal() and len(minor) <= 3
         gpu = Gpu(index, int(minor) if known else None, "" if "?" in uuid else uuid, bus_id)
         found.append(gpu.replace(model=fields.get("Model", ""), fault="" if known else _SILENT))
         # NVML skips excluded GPUs. If a silent one might be such, the later indices are unknown.
@@ -52,7 +52,23 @@ def completed(answers: Sequence[Gpu]) -> list[Gpu]:
         match = others.pop(bus_id, None) if gpu.fault else None
         result.append(match.replace(index=gpu.index, fault=gpu.fault) if match else gpu)
     unlisted = "is lost (NVML does not list it)"
-    return result + [gpu.replace(index=None, fault=unlisted) for gpu in others.values()]
+    missing = [gpu.replace(index=None, fault=unlisted) for gpu in others.values()]
+    # Without root, NVML also leaves out the GPUs that are merely not ours, as in a batch job.
+    if missing and in_pci_order and not places.is_rootless():
+        return _in_their_places(result, missing)
+    return result + missing
+
+
+def _in_their_places(listed: list[Gpu], missing: list[Gpu]) -> list[Gpu]:
+    """NVML closes the gap that a dropped GPU leaves, which would give its index to another."""
+    order = kernel.bus_ids()
+    # One that NVML lists but could not name is among the missing.
+    everyone = [*(gpu for gpu in listed if gpu.bus_id), *missing]
+    may_be_excluded = any(gpu.minor is None for gpu in missing) and _has_exclusions()
+    if may_be_excluded or any(gpu.bus_id not in order for gpu in everyone):
+        return [*listed, *missing]
+    everyone.sort(key=lambda gpu: order.index(gpu.bus_id))
+    return [gpu.replace(index=index) for index, gpu in enumerate(everyone)]
 
 
 def _has_exclusions() -> bool:

@@ -61,6 +61,8 @@ def observe(config: Config, capabilities: Sequence[str] = ()) -> State:
     libraries = store.find(config, version)
     if libraries is None:
         return _without_libraries(config, version)
+    if "compute" in capabilities and libraries.root != "/" and not libraries.source_of("libcuda"):
+        return _unfilled(version, libraries.root, f" (it has no libcuda.so.{version})")
     if "compute" in capabilities and "nvidia-uvm" not in kernel.majors():
         return _without_uvm(config, libraries)
     return State(READY, f"driver {version} is ready", version, libraries)
@@ -83,9 +85,15 @@ def is_changing() -> bool:
 
 def _is_expected() -> bool:
     try:
-        return time.time() - os.stat(EXPECTED_MARK).st_mtime < EXPECTED_FOR_SECONDS
+        return abs(time.time() - os.stat(EXPECTED_MARK).st_mtime) < EXPECTED_FOR_SECONDS
     except OSError:
         return False
+
+
+def expect_no_longer() -> None:
+    """For when a start has found the driver: its next absence is no cause to wait."""
+    if not is_changing() and kernel.init_state() == "live":
+        files.remove(EXPECTED_MARK)
 
 
 def _container_root(config: Config) -> str:
@@ -118,10 +126,10 @@ def _without_libraries(config: Config, version: str) -> State:
 
     found = {root: discovery.installed_versions(root, config) for root in store.roots(config)}
     root = _container_root(config)
-    if root and not found[root]:
-        problem = f"module {version} is loaded, but the driver root {root} is not filled yet"
-        return State(LOADING, f"{problem}; check the driver container", version, None, True)
     others = sorted({other for versions in found.values() for other in versions} - {version})
+    if (root and not found[root]) or _is_expected():
+        detail = f" (the libraries found are {', '.join(others)})" if others else ""
+        return _unfilled(version, root or store.roots(config)[-1], detail)
     if others:
         message = (
             f"driver/library version mismatch: the loaded module is {version}, but the libraries "
@@ -133,6 +141,12 @@ def _without_libraries(config: Config, version: str) -> State:
             f"{config.root or '/'}; install the driver's libraries, or set `root` to where they are"
         )
     return State(MISMATCHED, message, version)
+
+
+def _unfilled(version: str, root: str, detail: str) -> State:
+    problem = f"module {version} is loaded, but the driver root {root} is not filled yet{detail}"
+    advice = "check the driver container, or reboot if there is none"
+    return State(LOADING, f"{problem}; {advice}", version, None, True)
 
 
 def _without_uvm(config: Config, libraries: Libraries) -> State:

@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 PROCESS_NAME = "gpuhook-survey"
 _NVML_LOCK, _PROCFS_LOCK = "gpus-nvml.lock", "gpus-procfs.lock"
 # What a start gives a new attempt when it has an older answer to go on with.
-_PATIENCE_SECONDS = 1.0
+_PATIENCE_SECONDS = 0.5
+# How many surveyors a start sees end with no answer before it asks by itself.
+_LAUNCHES = 2
 
 
 class _DriverChangedError(Exception):
@@ -36,20 +38,26 @@ def obtain(
     user = nvml_user(config)
     if not places.writable(places.run_dir()):
         return known or ask(config, libraries, config.nvml_deadline_seconds, user)
-    started = _start_surveyor(config, libraries, user, known)
-    if known and not started:
-        return known  # Someone is still at it, perhaps with an NVML that hangs.
     identity = kernel.load_identity()
     end = time.monotonic() + (_PATIENCE_SECONDS if known else config.nvml_deadline_seconds)
     pause = 0.002
-    while time.monotonic() < end:
+    launches = 0
+    while _is_steady(identity, libraries):
+        try:
+            # On every round, in case the last one was killed.
+            launches += _start_surveyor(config, libraries, user, known, launches < _LAUNCHES)
+        except OSError:
+            # No answer can be kept, as when /run is full.
+            return known or ask(config, libraries, max(end - time.monotonic(), 0.1), user)
+        if known and not launches:
+            return inventory.cached(migs) or known  # Someone is at it, perhaps with a hung NVML.
         time.sleep(pause := min(pause * 1.3, 0.05))
         if (found := inventory.cached(migs)) and found != known:
             return found
-        if not _is_steady(identity):
-            return None
-        _start_surveyor(config, libraries, user, known)  # In case it was killed.
-    return known or _fall_back(f"no answer in {config.nvml_deadline_seconds:g} s", identity, migs)
+        if time.monotonic() >= end:
+            reason = f"no answer in {config.nvml_deadline_seconds:g} s"
+            return known or _fall_back(reason, identity, migs)
+    return None
 
 
 def ask(
@@ -62,13 +70,15 @@ def ask(
     identity = kernel.load_identity()
     failures: list[Exception] = []
 
-    def check_module(failure: Exception | None = None) -> None:
+    def check_module() -> None:
         # NVML's initialisation runs modprobe, and holds the module.
-        if not _is_steady(identity):
+        if not _is_steady(identity, libraries):
             raise _DriverChangedError
-        if failure:
-            failures.append(failure)
-            log.event("info", "nvml-retry", f"NVML failed, and is asked again: {failure}")
+
+    def before_retry(failure: Exception) -> None:
+        check_module()
+        failures.append(failure)
+        log.event("info", "nvml-retry", f"NVML failed, and is asked again: {failure}")
 
     started = time.monotonic()
     reason = ""
@@ -79,7 +89,8 @@ def ask(
             deadline=deadline,
             attempts=config.nvml_attempts,
             user=user,
-            before_retry=check_module,
+            before_retry=before_retry,
+            watch=check_module,
         )
     except ctypes_nvml.NvmlError as error:
         reason = str(error)
@@ -89,7 +100,7 @@ def ask(
     outcome = f"failed after {seconds} s: {reason}" if reason else f"answered in {seconds} s"
     level = "warning" if reason else "info"
     log.event(level, "nvml", f"NVML {outcome}", seconds=seconds, attempts=len(failures) + 1)
-    if not _is_steady(identity):
+    if not _is_steady(identity, libraries):
         return None
     if reason:
         return Inventory(procfs.gpus(), inventory.PROCFS, reason, inventory.now(), seconds)
@@ -115,23 +126,29 @@ def nvml_user(config: Config) -> tuple[int, int] | None:
         ) from None
 
 
-def _is_steady(identity: list[object]) -> bool:
+def _is_steady(identity: list[object], libraries: Libraries) -> bool:
     live = kernel.init_state() == "live" and not state.is_changing()
-    return live and kernel.load_identity() == identity
+    return live and libraries.version in identity and kernel.load_identity() == identity
 
 
 def _start_surveyor(
-    config: Config, libraries: Libraries, user: tuple[int, int] | None, known: Inventory | None
+    config: Config,
+    libraries: Libraries,
+    user: tuple[int, int] | None,
+    known: Inventory | None,
+    may_launch: bool,
 ) -> bool:
-    """False if one is at work already."""
+    """False if one is at work already, or has just finished."""
     try:
         lock = files.lock(f"{places.run_dir()}/{_NVML_LOCK}", wait=False)
     except BlockingIOError:
         return False
     with lock:
         latest = inventory.cached()
-        if latest and latest != known and not latest.is_due():
-            return True  # The last one finished between our look and our lock.
+        if latest and latest != known:
+            return False
+        if not may_launch:
+            raise ChildProcessError("the surveyors leave no answer")
         child = os.fork()
         if child == 0:
             try:
@@ -156,20 +173,45 @@ def _survey(config: Config, libraries: Libraries, user: tuple[int, int] | None, 
     isolation.leave_descriptors(keep=lock)
     isolation.rename_process(PROCESS_NAME)
     log.Sinks.stderr = False
+    state.expect_no_longer()
     identity, migs = kernel.load_identity(), kernel.mig_identity()
     deadline = max(config.nvml_give_up_seconds, config.nvml_deadline_seconds)
     if found := ask(config, libraries, deadline, user):
-        _save(found, identity, migs)
-        other = inventory.PROCFS if found.source == inventory.NVML else inventory.NVML
-        earlier = inventory.cached(migs=False)
-        if other == inventory.PROCFS or (earlier and earlier.is_degraded()):
-            files.remove(f"{places.run_dir()}/{inventory.file_name(other)}")
+        keep(found, identity, migs)
+    # While a child is stuck in the driver we keep the lock, so that no more pile up behind it.
+    try:
+        while True:
+            os.wait()
+    except ChildProcessError:
+        pass
+
+
+def keep(found: Inventory, identity: list[object], migs: list[object]) -> None:
+    """Put a new answer on file. The identities are those from before it was asked for."""
+    earlier = inventory.cached(migs=False)
+    if found.source == inventory.PROCFS and earlier:
+        found = found.replace(gpus=_with_known_losses(found, earlier))
+    _save(found, identity, migs)
+    if found.source == inventory.NVML:
+        files.remove(f"{places.run_dir()}/{inventory.file_name(inventory.PROCFS)}")
+    elif earlier and earlier.is_degraded():
+        files.remove(f"{places.run_dir()}/{inventory.file_name(inventory.NVML)}")
+
+
+def _with_known_losses(found: Inventory, earlier: Inventory) -> list[inventory.Gpu]:
+    """procfs still describes a lost GPU, and only NVML can say that it is back."""
+    lost = {gpu.bus_id: gpu.fault for gpu in earlier.gpus if gpu.fault.startswith("is lost")}
+    return [gpu.replace(fault=lost.get(gpu.bus_id, gpu.fault)) for gpu in found.gpus]
 
 
 def _fall_back(reason: str, identity: list[object], migs: bool) -> Inventory:
     from hook.driver import procfs
 
-    with files.lock(f"{places.run_dir()}/{_PROCFS_LOCK}"):
+    try:
+        lock = files.lock(f"{places.run_dir()}/{_PROCFS_LOCK}")
+    except OSError:
+        return Inventory(procfs.gpus(), inventory.PROCFS, reason, inventory.now())
+    with lock:
         if found := inventory.cached(migs):
             return found
         found = Inventory(procfs.gpus(), inventory.PROCFS, reason, inventory.now())

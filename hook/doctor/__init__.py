@@ -1,0 +1,73 @@
+"""`gpuhook doctor`. Each check runs in a child that can be abandoned, so that it ends on time."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+import ctypes_nvml
+from hook import log, pipeline, places
+from hook.config import Config
+from hook.doctor import containers, driver, kernel_log, setup
+from hook.doctor.findings import AS_ROOT, OK, PROBLEM, UNKNOWN, WARNING, Finding
+from hook.errors import describe
+from hook.record import plain
+
+Check = Callable[[Config], Iterable[Finding]]
+
+_CHECKS: dict[str, Check] = {
+    "driver": driver.check_state,
+    "kernel-log": kernel_log.check,
+    "nouveau": driver.check_nouveau,
+    "nodes": driver.check_nodes,
+    "cgroup": setup.check_cgroup,
+    "runtime": setup.check_runtime,
+    "engines": setup.check_engines,
+    "containers": containers.check_access,
+    "refusals": containers.check_refusals,
+}
+# Of the time that is left, so that checks which hang leave some for the others.
+_SHARE = 1 / 3
+# For ending a child, and for printing.
+_MARGIN_SECONDS = 0.5
+
+
+def examine(config_path: str, deadline: float) -> Iterator[Finding]:
+    end = time.monotonic() + deadline - _MARGIN_SECONDS
+    config, broken = pipeline.load_config(config_path)
+    if broken:
+        yield Finding("config", PROBLEM, describe(broken), "correct that file")
+    elif config.warnings:
+        yield Finding("config", WARNING, "; ".join(config.warnings), f"correct {config.path}")
+    else:
+        yield Finding("config", OK, config.path or "there is no file, so the defaults apply")
+    for name, check in _CHECKS.items():
+        seconds = (end - time.monotonic()) * _SHARE
+        yield from _isolated(name, partial(_only_looking, check, config), seconds)
+    seconds = end - time.monotonic()
+    yield from _isolated("nvml", partial(driver.check_nvml, config, seconds), seconds)
+
+
+def _only_looking(check: Check, config: Config) -> Iterable[Finding]:
+    places.change_nothing()
+    return check(config)
+
+
+def _isolated(name: str, check: Callable[[], Iterable[Finding]], seconds: float) -> list[Finding]:
+    def collect() -> list[dict[str, str]]:
+        log.Sinks.stderr = False
+        try:
+            return [plain(finding) for finding in check()]
+        except PermissionError as error:
+            return [plain(Finding(name, UNKNOWN, describe(error), AS_ROOT))]
+        except Exception as error:
+            return [plain(Finding(name, PROBLEM, describe(error)))]
+
+    remedy = driver.HANG_REMEDY if name == "nvml" else "gpuhook doctor --timeout 120"
+    if seconds <= 0:
+        return [Finding(name, PROBLEM, "no time was left for this check", remedy)]
+    try:
+        return [Finding(**fields) for fields in ctypes_nvml.call_isolated(collect, seconds)]
+    except ctypes_nvml.NvmlError as error:
+        return [Finding(name, PROBLEM, f"the check failed: {error}", remedy)]

@@ -1,0 +1,123 @@
+"""Checks of the driver: its state, its nodes, its rival, and NVML."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+
+from hook import files, places
+from hook.config import Config
+from hook.doctor.findings import OK, PROBLEM, UNKNOWN, WARNING, Finding
+from hook.driver import inventory, kernel, nodes, procfs, state, status, survey
+from hook.driver.inventory import Gpu
+from hook.plan.selection import label
+
+HANG_REMEDY = "`nvidia-smi --gpu-reset` once the GPUs are idle, or else `reboot`"
+_PERSISTENCE_REMEDY = "systemctl enable --now nvidia-persistenced && nvidia-smi -pm 1"
+_SLOW_SECONDS = 2.0
+# `survey.ask` turns to procfs when NVML is late.
+_NVML_SHARE = 0.7
+
+
+def check_state(config: Config) -> Iterator[Finding]:
+    found = status.current(config)
+    if not found.is_usable():
+        cause, _, advice = found.message.rpartition("; ")
+        yield Finding("driver", PROBLEM, f"{found.state}: {cause or advice}", advice)
+    elif found.retained and found.installed:
+        versions = ", ".join(sorted({one for them in found.installed.values() for one in them}))
+        message = f"{found.module} runs on retained libraries, since {versions} is installed"
+        yield Finding("driver", WARNING, message, "`reboot`, when it suits")
+    else:
+        cuda = f", with CUDA {found.cuda}" if found.cuda else ""
+        message = f"{found.module} is loaded{cuda}, and is managed by the {found.manager}"
+        yield Finding("driver", OK, message)
+    for fault in status.faults_of(None):
+        yield Finding("gpus", PROBLEM, fault, "power the host off and on")
+
+
+def check_nouveau(_: Config) -> Iterator[Finding]:
+    rivals = [name for name in ("nouveau", "nova_core") if kernel.init_state(name)]
+    for name in rivals:
+        bound = [one for one in files.list_directory(f"/sys/bus/pci/drivers/{name}") if ":" in one]
+        yield Finding(
+            "nouveau",
+            PROBLEM if bound or not kernel.init_state() else WARNING,
+            f"{name} is loaded" + (f", and has taken {', '.join(bound)}" if bound else ""),
+            f"`echo blacklist {name} >/etc/modprobe.d/no-{name}.conf`, then "
+            "`update-initramfs -u` or `dracut -f`, and `reboot`",
+        )
+    if not rivals:
+        yield Finding("nouveau", OK, "it is not loaded")
+
+
+def check_nodes(config: Config) -> Iterator[Finding]:
+    if not (libraries := status.observe(config).libraries):
+        return
+    host = nodes.Host(config, libraries.root)
+    known = inventory.cached(migs=False)
+    minors = [gpu.minor for gpu in (known.gpus if known else procfs.gpus())]
+    wanted = [("nvidiactl", "nvidia", 255)]
+    wanted += [(f"nvidia{minor}", "nvidia", minor) for minor in minors if minor is not None]
+    if host.has_driver("nvidia-uvm"):
+        wanted += [("nvidia-uvm", "nvidia-uvm", 0), ("nvidia-uvm-tools", "nvidia-uvm", 1)]
+    else:
+        yield Finding("nodes", WARNING, "nvidia-uvm is not loaded yet", "modprobe nvidia-uvm")
+    expected = [host.node(f"/dev/{name}", driver, minor) for name, driver, minor in wanted]
+    if missing := [node for node in expected if not node.source]:
+        paths = " ".join(node.path for node in missing)
+        making = [f"mknod -m {it.mode:o} {it.path} c {it.major} {it.minor}" for it in missing]
+        is_mended = config.load_kmods and host.param("ModifyDeviceFiles", 1)
+        message = f"missing, or with the wrong numbers: {paths}"
+        message += "; a GPU start by root makes them" if is_mended else ""
+        remedy = "; ".join([f"rm -f {paths}", *making])
+        yield Finding("nodes", WARNING if is_mended else PROBLEM, message, remedy)
+    else:
+        yield Finding("nodes", OK, f"all {len(expected)} are there")
+
+
+def check_nvml(config: Config, seconds: float) -> Iterator[Finding]:
+    """A new answer goes on file, so that starts too learn of a GPU that was lost."""
+    end = time.monotonic() + seconds
+    identity, migs = kernel.load_identity(), kernel.mig_identity()
+    found = None
+    if libraries := state.observe(config).libraries:
+        deadline = (end - time.monotonic()) * _NVML_SHARE
+        found = survey.ask(config, libraries, deadline, survey.nvml_user(config))
+    if found is None:
+        yield Finding("nvml", UNKNOWN, "it is not asked until the driver is ready")
+        return
+    if found.source != inventory.NVML:
+        message = f"it failed ({found.reason}); containers start from procfs"
+        yield Finding("nvml", PROBLEM, message, HANG_REMEDY)
+    else:
+        if places.writable(places.run_dir()):
+            survey.keep(found, identity, migs)
+        is_slow = found.seconds >= _SLOW_SECONDS
+        remedy = _PERSISTENCE_REMEDY if _not_persistent(found.gpus) else "see `dmesg` for Xids"
+        message = f"it answered in {found.seconds:.2f} s"
+        yield Finding("nvml", WARNING, message, remedy) if is_slow else Finding("nvml", OK, message)
+        yield _persistence(found.gpus)
+    yield from _gpus(found.gpus)
+
+
+def _not_persistent(gpus: Sequence[Gpu]) -> list[str]:
+    return [str(gpu.index) for gpu in gpus if gpu.persistence is False]
+
+
+def _persistence(gpus: Sequence[Gpu]) -> Finding:
+    if off := _not_persistent(gpus):
+        message = f"persistence mode is off on GPU {', '.join(off)}, which makes NVML slow"
+        return Finding("persistence", WARNING, message, _PERSISTENCE_REMEDY)
+    return Finding("persistence", OK, "no GPU has it off")
+
+
+def _gpus(gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    for gpu in gpus:
+        if gpu.fault:
+            remedy = f"`nvidia-smi --gpu-reset -i {gpu.bus_id or gpu.index}`, or else `reboot`"
+            yield Finding("gpus", PROBLEM, f"{label(gpu)} {gpu.fault}", remedy)
+    if not gpus:
+        yield Finding("gpus", PROBLEM, "the driver has found no GPU", "lspci -k -d 10de:")
+    elif not any(gpu.fault or kernel.is_off_the_bus(gpu.bus_id) for gpu in gpus):
+        yield Finding("gpus", OK, f"{len(gpus)} found, with no fault")
