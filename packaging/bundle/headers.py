@@ -21,7 +21,7 @@ def names() -> str:
         "HOOK_NAMES": places.HOOK_NAMES,
         "SHIM_NAMES": places.SHIM_NAMES,
         "CONFIG_NAMES": config.FILE_NAMES,
-        "REQUEST_SIGNS": [*shim.SIGNS_OF_A_REQUEST, f'"{oci.SHIM_FIELD}"'],
+        "REQUEST_SIGNS": shim.SIGNS_OF_A_REQUEST,
         "CREATING_VERBS": runtime_args.CREATING_VERBS,
         "GLOBAL_OPTIONS": runtime_args.GLOBAL_OPTIONS,
         "GLOBAL_SWITCHES": sorted({*runtime_args.GLOBAL_SWITCHES} - needs_python),
@@ -34,6 +34,7 @@ def names() -> str:
         "FALLBACK_PATH": places.FALLBACK_PATH,
         "FINGERPRINT_LIMIT": shim.FINGERPRINT_LIMIT,
         "RUN_DIR": places.SYSTEM_RUN_DIR,
+        "SHIM_FIELD": f'"{oci.SHIM_FIELD}"',
         "SPEC_LIMIT": oci.SIZE_LIMIT,
         "WRAPPED_VARIABLE": shim.WRAPPED_VARIABLE,
     }

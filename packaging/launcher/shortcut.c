@@ -114,8 +114,19 @@ static bool has_escaped_name(const char *json) {
     return false;
 }
 
+/* The same word names our hook, so it counts only as a key. */
+static bool has_shims_note(const char *json) {
+    for (const char *at = json; (at = strstr(at, SHIM_FIELD));) {
+        at += strlen(SHIM_FIELD);
+        if (at[strspn(at, " \t\r\n")] == ':')
+            return true;
+    }
+    return false;
+}
+
 static bool may_ask_for_gpu(struct text spec, const struct settings *settings) {
-    if (!spec.data || strlen(spec.data) != spec.size || has_escaped_name(spec.data))
+    if (!spec.data || strlen(spec.data) != spec.size || has_escaped_name(spec.data) ||
+        has_shims_note(spec.data))
         return true;
     for (const char *const *sign = REQUEST_SIGNS; *sign; sign++)
         if (strstr(spec.data, *sign))
