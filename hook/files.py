@@ -47,7 +47,8 @@ def read_all(fd: int, name: str, limit: int) -> bytes:
 
 
 def too_large(name: str, limit: int) -> OSError:
-    return OSError(errno.EFBIG, f"larger than the limit of {limit / MIB:g} MiB", name)
+    size = f"{limit / MIB:g} MiB" if limit >= MIB else f"{limit / 1024:g} KiB"
+    return OSError(errno.EFBIG, f"larger than the limit of {size}", name)
 
 
 def read(path: str, limit: int = 16 * MIB) -> bytes:

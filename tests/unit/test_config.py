@@ -1,0 +1,159 @@
+import codecs
+import os
+import re
+from pathlib import Path
+
+import pytest
+import tomlkit
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hook import config, places
+from hook.config import Config, schema
+from hook.config.parse import parse
+from hook.errors import ConfigError
+
+# As NVIDIA's packages install it.
+STOCK = """\
+#accept-nvidia-visible-devices-as-volume-mounts = false
+disable-require = false
+supported-driver-capabilities = "compat32,compute,display,graphics,ngx,utility,video"
+
+[nvidia-container-cli]
+environment = []
+ldconfig = "@/sbin/ldconfig.real"
+load-kmods = true
+root = "/run/nvidia/driver/"
+
+[nvidia-container-runtime]
+log-level = "info"
+mode = "auto"
+runtimes = ["docker-runc", "runc", "crun"]
+
+[nvidia-container-runtime.modes]
+
+[nvidia-container-runtime.modes.cdi]
+annotation-prefixes = ["cdi.k8s.io/"]
+default-kind = "nvidia.com/gpu"
+
+[nvidia-ctk]
+path = "nvidia-ctk"
+"""
+
+
+def settings_of(text):
+    return Config(**parse(text if isinstance(text, bytes) else text.encode(), "c.toml"))
+
+
+def test_nvidias_stock_file():
+    loaded = settings_of(STOCK)
+    assert loaded.root == "/run/nvidia/driver"
+    assert loaded.runtimes == ["docker-runc", "runc", "crun"]
+    assert loaded.warnings == []
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        STOCK.replace("\n", "\r\n"),
+        STOCK.replace("\n", "\r"),
+        STOCK.replace("\n", " \t\n  "),
+        STOCK.replace(" = ", "\u00a0=\u00a0"),
+        STOCK.replace('"/run', '" /run'),
+        STOCK.rstrip(),
+        codecs.BOM_UTF8 + STOCK.encode(),
+        STOCK.encode("utf-16"),
+        b"# caf\xe9\n" + STOCK.encode(),
+    ],
+    ids=range(9),
+)
+def test_as_people_save_it(saved):
+    assert settings_of(saved) == settings_of(STOCK)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\n\ndisable-require = 1", "c.toml:3: disable-require is 1; it must be true or false"),
+        ("[gpuhook]\n#\nwait-seconds = -1", "c.toml:3: gpuhook.wait-seconds is -1; it must be a"),
+        ("[gpuhook]\nwait-seconds = nan", "c.toml:2: gpuhook.wait-seconds is nan"),
+        ("[gpuhook]\nnvml-attempts = true", "c.toml:2: gpuhook.nvml-attempts is True"),
+        ("[gpuhook]\nwait-second = 1", "c.toml:2: unknown key 'gpuhook.wait-second'; did you mean"),
+        ("[gpuhook]\nformat = 2", "needs a newer gpuhook"),
+        ('\ngpuhook = { on-unavailable = "x" }', "c.toml:2: gpuhook.on-unavailable is 'x'"),
+        ("[nvidia-container-cli]\nroot = 'driver'", "c.toml:2: nvidia-container-cli.root is"),
+        ("[nvidia-ctk]\ndisable-require = true", "c.toml:2: unknown key 'nvidia-ctk.disable-"),
+        (
+            "[nvidia-container-runtime]\nruntimes = []",
+            "c.toml:2: nvidia-container-runtime.runtimes",
+        ),
+        ("features = 1", "c.toml:1: features must be a table"),
+        ("a = 1\nroot = /run\n", "c.toml:2: Invalid value in 'root = /run'"),
+        ("a = 1\nb = [\n", "c.toml:2: Invalid value in 'b = ['"),
+        ("a = " + "[" * 5000, "c.toml: nested too deeply"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_an_error_names_the_line_and_the_key(text, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        settings_of(text)
+
+
+def test_an_unknown_key_of_nvidias_is_a_warning():
+    (warning,) = settings_of("[features]\nnext-years-flag = true").warnings
+    assert warning.startswith("c.toml:2: unknown key 'features.next-years-flag' is ignored")
+
+
+values = st.one_of(
+    st.booleans(), st.integers(-5, 5000), st.text(max_size=6), st.lists(st.text("ab/"), max_size=2)
+)
+
+
+@given(st.dictionaries(st.sampled_from(sorted(schema.KEYS)), values, min_size=1, max_size=3))
+def test_any_values_load_or_are_blamed_on_their_line(chosen):
+    lines = [f"{key} = {tomlkit.item(value).as_string()}" for key, value in chosen.items()]
+    try:
+        loaded = settings_of("\n".join(lines))
+    except ConfigError as error:
+        number, rest = re.match(r"config error: c.toml:(\d+): (.*)", str(error)).groups()
+        assert lines[int(number) - 1].split()[0] in rest
+    else:
+        for key, value in chosen.items():
+            if schema.KEYS[key].setting and isinstance(value, int):
+                assert getattr(loaded, schema.KEYS[key].setting) == value
+
+
+@given(st.binary(max_size=60) | st.text('a=["].\n#\\1 ', max_size=30).map(str.encode))
+def test_any_bytes_load_or_give_a_config_error(data):
+    try:
+        assert isinstance(settings_of(data), Config)
+    except ConfigError as error:
+        assert "c.toml" in str(error)
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(places, "run_dir", lambda: str(tmp_path / "run"))
+    return tmp_path / "config.toml"
+
+
+def test_the_cache_follows_the_content(path):
+    for seconds in (1, 2, 2, 1):
+        path.write_text(f"gpuhook.wait-seconds = {seconds}")
+        os.utime(path, (0, 0))
+        assert config.load(str(path)).wait_seconds == seconds
+    (path.parent / "run/config.json").write_text("{")
+    assert config.load(str(path)).wait_seconds == 1
+
+
+def test_a_huge_file_is_refused(path):
+    path.write_text("#" * (config.SIZE_LIMIT + 1))
+    with pytest.raises(ConfigError, match="larger than the limit of 64 KiB"):
+        config.load(str(path))
+
+
+def test_the_manual_has_every_setting():
+    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    names = {key.rpartition(".")[2] for key, known in schema.KEYS.items() if known.setting}
+    assert [name for name in names if not re.search(f"[`.]{name}`", manual)] == []
+    assert {known.setting for known in schema.KEYS.values()} - {""} < set(Config._fields)
