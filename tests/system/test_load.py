@@ -1,0 +1,213 @@
+"""Many starts at once, many updates, and kills at random moments."""
+
+import collections
+import contextlib
+import json
+import os
+import random
+import signal
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import cgroups
+from cgroups import bpf
+from tests.lab import system
+from tests.lab.base import run, sh, wait_for
+from tests.lab.containers import product_program
+from tests.lab.host import product_processes
+
+STORE = Path("/var/lib/gpuhook")
+
+
+def sizes(quick, full):
+    return pytest.mark.parametrize("count", [quick, pytest.param(full, marks=pytest.mark.slow)])
+
+
+def filters(container):
+    """The size of each filter on the container, and of its scope's DeviceAllow."""
+    cgroup = cgroups.locate(container.pid)
+    found = [len(sh("systemctl", "show", "-p", "DeviceAllow", container.unit).splitlines())]
+    for level in cgroup.levels():
+        if cgroup.version == 1:
+            found.append(len(Path(level, "devices.list").read_text()))
+            continue
+        with bpf.open_cgroup(level) as fd:
+            for program in map(bpf.open_program, bpf.attached(fd)[0]):
+                with program:
+                    found.append(len(bpf.dump(program)))
+    return sorted(found)
+
+
+@pytest.mark.labs("v1-systemd", "v2-systemd")
+@pytest.mark.parts("crun")
+@sizes(10, 1000)
+def test_updates_and_reloads_deny_nothing_and_grow_nothing(lab, containers, count):
+    """The control for these events is in test_survival."""
+    ways = [("hook", "runc"), ("shim", "runc")] + [("shim", "crun")] * lab.startswith("v2")
+    watched = [containers.watch(3, 4, gpus="0", via=via, runtime=runtime) for via, runtime in ways]
+
+    def disturb():
+        for container in watched:
+            # With no controller in this lab, the list is what an update can carry on v2.
+            container.update(resources={"devices": container.spec["linux"]["resources"]["devices"]})
+        sh("systemctl", "daemon-reload")
+
+    disturb()
+    before = [filters(container) for container in watched]
+    for _ in range(count):
+        disturb()
+    assert [filters(container) for container in watched] == before
+    for container in watched:
+        counts = container.counts()
+        print(f"{count} updates and reloads: {counts}")
+        assert (counts.denials, counts.wrongful) == (0, 0)
+
+
+@contextlib.contextmanager
+def repeatedly(action, pause):
+    stop = threading.Event()
+
+    def loop():
+        while not stop.wait(pause):
+            action()
+
+    with ThreadPoolExecutor(1) as pool:
+        done = pool.submit(loop)
+        try:
+            yield
+        finally:
+            stop.set()
+        done.result()
+
+
+@pytest.mark.labs("v1-systemd", "v2-systemd")
+@sizes(48, 1000)
+def test_starts_under_load(host, containers, count):
+    def leftovers():
+        listing = run(
+            "find", "/sys/fs/cgroup", "/sys/fs/bpf", "/run/runc", "/dev", STORE, "/run/gpuhook"
+        )
+        ours = [path for path in listing.stdout.split() if "lab-" in path or "/.gpuhook" in path]
+        temporary = [
+            path for path in listing.stdout.split() if path.endswith((".tmp", ".incoming"))
+        ]
+        mounts = [
+            line for line in Path("/proc/mounts").read_text().splitlines() if "gpuhook-" in line
+        ]
+        return ours + temporary + mounts + product_processes()
+
+    def upset():
+        sh("systemctl", "daemon-reload")
+        # NVML is asked only when there is no answer on file.
+        for answer in Path("/run/gpuhook").glob("gpus-*.json"):
+            answer.unlink(missing_ok=True)
+
+    chance = random.Random(7)
+    jobs = [
+        (chance.sample(host.gpus, chance.randint(1, 3)), chance.choice(["hook", "shim"]))
+        for _ in range(count)
+    ]
+    host.nvml.fail(10, probability=0.4)
+    host.nvml.crash(probability=0.2)
+    mounting = threading.Lock()
+    programs = set()
+
+    def start(job):
+        gpus, via = job
+        with mounting:
+            container = containers.make(gpus=",".join(str(gpu.index) for gpu in gpus), via=via)
+        report = container.start().report()
+        cgroup = cgroups.locate(container.pid)
+        if cgroup.version == 2:
+            with bpf.open_cgroup(cgroup.path) as fd:
+                programs.update(bpf.attached(fd)[0])
+        container.delete()
+        system.remove(container.bundle)
+        assert report.present_minors == report.allowed_minors == {gpu.minor for gpu in gpus}
+        assert report.cuda_version == 12040
+
+    with repeatedly(upset, pause=1), ThreadPoolExecutor(32) as pool:
+        list(pool.map(start, jobs))
+    events = Path("/run/gpuhook/events.jsonl").read_text().splitlines()
+    kinds = collections.Counter(json.loads(line)["kind"] for line in events)
+    print(f"{count} starts, {len(host.nvml.inits)} NVML initialisations, events {dict(kinds)}")
+    assert len(host.nvml.inits) > 1
+    wait_for(lambda: not leftovers(), "every trace to go", timeout=60)
+    wait_for(lambda: not any(map(is_loaded, programs)), "the filters to be freed", timeout=120)
+
+
+def is_loaded(program_id):
+    with contextlib.suppress(cgroups.CgroupError), bpf.open_program(program_id):
+        return True
+    return False
+
+
+def kill_product():
+    for pid in product_processes():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+@pytest.mark.labs("v2")
+@pytest.mark.parametrize("cold", [False, True], ids=["start", "store-build"])
+@pytest.mark.parametrize("via", ["hook", "shim"])
+@sizes(8, 100)
+def test_a_kill_at_any_moment_costs_only_that_start(host, containers, via, cold, count):
+    if cold:
+        # On another filesystem the store is built by copying, which leaves more to cut short.
+        host.uninstall()
+        host.install(root="/run/nvidia/driver")
+    program = str(product_program("gpuhook" if via == "hook" else "gpuhook-runtime"))
+
+    def launch():
+        """Starts a container, and returns once gpuhook runs, with its pid."""
+        if cold:
+            kill_product()
+            system.remove(STORE, "/run/gpuhook")
+        container = containers.make(gpus="0", via=via, args=["true"])
+        command = [*container.command, "run", "-b", container.write_spec(), container.id]
+        runtime = subprocess.Popen(command, env=container.env, stderr=subprocess.DEVNULL)
+        while runtime.poll() is None and not (pids := running(program)):
+            pass
+        return container, runtime, pids if runtime.returncode is None else []
+
+    lifetimes = []
+    for _ in range(3):
+        _, runtime, pids = launch()
+        began = time.monotonic()
+        while pids and pids[0] in running(program):
+            time.sleep(0.001)
+        lifetimes.append(time.monotonic() - began)
+        assert runtime.wait() == 0
+
+    chance = random.Random(7)
+    cut_short = 0
+    while cut_short < count:
+        container, runtime, _ = launch()
+        time.sleep(chance.uniform(0, sorted(lifetimes)[1]))
+        for pid in running(program):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        if runtime.wait() == 0:
+            lifetimes = [lifetime * 0.95 for lifetime in lifetimes]
+            continue
+        cut_short += 1
+        container.delete()
+        container.spec = json.loads((container.bundle / "config.json").read_text())
+        report = container.report()  # The same bundle and root, as they were left.
+        assert (report.allowed_minors, report.cuda_version) == ({3}, 12040)
+        system.remove(container.bundle)
+
+
+def running(program):
+    found = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/{pid}/exe") == program:
+                found.append(int(pid))
+    return found

@@ -1,0 +1,159 @@
+"""check finds the containers that lost a GPU, and repair gives back exactly what they had."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import cgroups
+from cgroups import bpf, ebpf
+from tests.lab.base import checked, sh, write
+from tests.system import live_rule
+
+pytestmark = pytest.mark.labs("v1", "v2")
+
+
+def revoke(container):
+    """What a runtime or systemd does when it writes the cgroup anew, knowing of no GPU."""
+    cgroup = cgroups.locate(container.pid)
+    if cgroup.version == 1:
+        for line in Path(cgroup.path, "devices.list").read_text().splitlines():
+            if line.startswith("c 195:"):
+                Path(cgroup.path, "devices.deny").write_text(line)
+        return
+    policy = [cgroups.Rule("c", major, None, "rwm") for major in (1, 5, 136)]
+    policy.append(cgroups.Rule("c", None, None, "m"))
+    with bpf.open_cgroup(cgroup.path) as fd, bpf.load(ebpf.from_policy(policy)) as new:
+        (program_id,), flags = bpf.attached(fd)
+        with bpf.open_program(program_id) as old:
+            bpf.replace(fd, old, new, flags)
+
+
+def statuses(gpuhook, *args):
+    result = gpuhook("check", "--json", *args)
+    found = {one["id"]: one["status"] for one in json.loads(result.stdout)["containers"]}
+    assert result.returncode == int(any(status != "ok" for status in found.values()))
+    return found
+
+
+def started_by_nvidia(host, containers, how, **options):
+    """With the spec that NVIDIA's tools would leave, and a rule in the live cgroup only."""
+    if how == "spec":
+        return containers.start(via="none", devices=["/dev/nvidia3", "/dev/nvidiactl"], **options)
+    container = containers.make(gpus="0" if how == "hook" else None, via="none", **options)
+    control = live_rule.hook(3, 255)
+    script = f"#!/bin/sh\nexec {' '.join(control['args'])}"
+    if how == "hook":
+        path = write(host.scratch / "nvidia-container-runtime-hook", script, 0o755)
+        args = [path.name, "prestart"]
+    else:
+        path = write(host.scratch / "containerd", script, 0o755)
+        args = ["containerd", "oci-hook", "--", "/usr/bin/nvidia-container-cli", "configure"]
+        args += ["--device=0", "--utility", "--pid={{pid}}", "{{rootfs}}"]
+    container.spec["hooks"] = {"prestart": [{**control, "path": str(path), "args": args}]}
+    return container.start()
+
+
+@pytest.mark.parametrize("via", ["hook", "shim"])
+@pytest.mark.parametrize("runtime", ["runc-rc93", "runc", "crun"])
+def test_check_then_repair(host, containers, gpuhook, via, runtime):
+    containers.start(via=via, runtime=runtime)
+    healthy = containers.start(gpus="1", via=via, runtime=runtime)
+    hurt = containers.start(gpus="0,2", via=via, runtime=runtime)
+    had, pid, inits = hurt.report()["allowed"], hurt.pid, len(host.nvml.inits)
+    assert statuses(gpuhook) == {healthy.id: "ok", hurt.id: "ok"}
+
+    revoke(hurt)
+    assert statuses(gpuhook) == {healthy.id: "ok", hurt.id: "lost"}
+    assert statuses(gpuhook, healthy.id) == {healthy.id: "ok"}
+    assert f"{hurt.id}, in cgroup {hurt.cgroup}, cannot open" in gpuhook("check").stdout
+    assert (
+        f"{hurt.id}: would restore /dev/nvidiactl" in checked(gpuhook("repair", "--dry-run")).stdout
+    )
+    assert hurt.report().allowed_minors == set()
+
+    assert f"{hurt.id}: restored" in checked(gpuhook("repair")).stdout
+    assert hurt.report()["allowed"] == had
+    assert hurt.state()["pid"] == pid
+    assert statuses(gpuhook) == {healthy.id: "ok", hurt.id: "ok"}
+    assert len(host.nvml.inits) == inits
+
+
+@pytest.mark.parametrize("how", ["hook", "cli", "spec"])
+def test_containers_of_nvidias_toolkit(host, containers, gpuhook, how):
+    container = started_by_nvidia(host, containers, how)
+    checked(container.exec("mknod", "/dev/nvidia4", "c", "195", "4"))
+    assert statuses(gpuhook) == {container.id: "ok"}
+    revoke(container)
+    assert statuses(gpuhook) == {container.id: "lost"}
+    checked(gpuhook("repair"))
+    assert set(container.report()["allowed"]) == {"nvidia3", "nvidiactl"}
+
+
+@pytest.mark.labs("v1-systemd", "v2-systemd")
+def test_a_repair_lasts(host, containers, gpuhook):
+    container = started_by_nvidia(host, containers, "hook")
+    sh("systemctl", "daemon-reload")
+    assert container.report().allowed_minors == set()
+    checked(gpuhook("repair"))
+    sh("systemctl", "daemon-reload")
+    assert container.report().allowed_minors == {3}
+
+
+@pytest.mark.parametrize(
+    "options", [{"gpus": "0"}, {"gpus": "0", "via": "shim"}, {"gpus": "all", "via": "none"}]
+)
+def test_a_node_of_its_own_making_earns_nothing(containers, gpuhook, options):
+    container = containers.start(**options)
+    had = container.report().allowed_minors
+    script = (
+        "rm -f /dev/nvidia3 /dev/nvidiactl; for n in 3 4 ctl; do mknod /dev/nvidia$n c 195 4; done"
+    )
+    checked(container.exec("sh", "-ec", script))
+    revoke(container)
+    checked(gpuhook("repair"))
+    assert container.report().allowed_minors == had
+
+
+def test_a_node_in_the_spec_with_no_rule_earns_nothing(containers, gpuhook):
+    container = containers.make(via="none", devices=["/dev/nvidia3", "/dev/nvidia4"])
+    container.spec["linux"]["resources"]["devices"].pop()
+    revoke(container.start())
+    checked(gpuhook("repair"))
+    assert container.report().allowed_minors == {3}
+
+
+def test_a_paused_container(containers, gpuhook):
+    container = containers.start(gpus="0")
+    revoke(container)
+    container.pause()
+    assert statuses(gpuhook) == {container.id: "lost"}
+    checked(gpuhook("repair"))
+    container.resume()
+    assert container.report().allowed_minors == {3}
+
+
+@pytest.mark.parametrize("via", ["hook", "shim"])
+def test_another_state_directory(host, containers, gpuhook, via):
+    container = containers.make(gpus="0", via=via)
+    container.command = [*container.command, "--root", host.scratch / "state"]
+    host.cleanups.callback(container.runtime, "delete", "--force", container.id)
+    container.start()
+    assert statuses(gpuhook, "--runtime-root", host.scratch / "state") == {container.id: "ok"}
+    assert statuses(gpuhook) == ({container.id: "ok"} if via == "hook" else {})
+
+
+def test_a_pods_name_stays_text(containers, gpuhook):
+    container = containers.make(gpus="0")
+    names = {"sandbox-namespace": "ns", "sandbox-name": "[red]\x1b[2J", "container-name": "a\nb"}
+    container.spec["annotations"] = {
+        f"io.kubernetes.cri.{key}": name for key, name in names.items()
+    }
+    container.start()
+    assert r"ns/[red]\x1b[2J/a\nb" in checked(gpuhook("check")).stdout
+
+
+def test_an_unknown_id(gpuhook):
+    result = gpuhook("repair", "nope")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "'nope' matches no running GPU containers" in result.stderr
