@@ -11,6 +11,10 @@ PYTHON := $(VENV)/bin/python
 TOOL_PREFIX := $(TOOLCHAIN)/bin/$(ARCH)-conda-linux-gnu-
 COMPILER := CC=$(TOOL_PREFIX)gcc LDSHARED="$(TOOL_PREFIX)gcc -shared"
 
+# Containers and labs need root.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo env GPUHOOK_CACHE=$(CACHE) PYTHONDONTWRITEBYTECODE=1)
+LAB := $(AS_ROOT) $(PYTHON) -m tests.lab
+
 export GPUHOOK_CACHE := $(CACHE)
 export PIP_CACHE_DIR := $(CACHE)/pip
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
@@ -20,7 +24,7 @@ NATIVE := build/native.done
 BUNDLE := dist/gpuhook/bin/gpuhook
 
 .DELETE_ON_ERROR:
-.PHONY: help env bundle wheel test test-unit test-system lint clean
+.PHONY: help env bundle wheel demo test test-unit test-system test-load test-slow test-gpu bench lint clean
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | sort | expand -t 16
@@ -48,14 +52,32 @@ $(BUNDLE): $(NATIVE) $(SOURCES) $(wildcard packaging/bundle/* packaging/launcher
 wheel: $(VENV)/.done ## Build a wheel in dist/
 	$(COMPILER) $(PYTHON) -m build --quiet
 
-test: test-unit test-system ## Run the unit tests, and the system tests in the lab (as root)
+demo: $(BUNDLE) ## Start a GPU container, on this host's GPU or in the lab
+	$(AS_ROOT) $(PYTHON) -m tests.demo
+
+test: test-unit test-system ## Run the unit tests, and the system tests in the lab
 
 test-unit: $(NATIVE)
 	$(PYTHON) -m pytest -q tests/unit
 
 test-system: $(BUNDLE)
-	$(PYTHON) -m tests.lab setup
-	$(PYTHON) -m tests.lab test
+	$(LAB) setup
+	$(LAB) test
+
+test-load: $(BUNDLE) ## 1,000 starts, 1,000 updates and reloads, and random kills
+	$(LAB) setup
+	$(LAB) test --slow tests/system/test_load.py -rP
+
+test-slow: $(BUNDLE) ## Every system test, with the slow ones
+	$(LAB) setup
+	$(LAB) test --slow
+
+# A bundle that was built elsewhere is used as it is, so that this works with no network.
+test-gpu: $(if $(wildcard $(BUNDLE)),$(if $(wildcard $(PYTHON)),$(BUNDLE)),$(BUNDLE)) ## Check against a real GPU
+	python3 tests/gpu/checks.py
+
+bench: $(BUNDLE) ## Time starts against plain runc (SCENES=..., ROUNDS=N, TOOLKIT=DIR)
+	$(AS_ROOT) $(PYTHON) -m tests.bench $(SCENES) $(addprefix --rounds=,$(ROUNDS)) $(addprefix --toolkit=,$(TOOLKIT))
 
 lint: $(NATIVE) ## Run ruff and mypy
 	$(VENV)/bin/ruff check
