@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import errno
+import os
 import stat
 
 from hook import log
 from hook.errors import ContainerError
-from hook.image import ldcache
-from hook.image.layout import COMPAT_DIR
+from hook.image import layout, ldcache
 from hook.plan import Mount
-from hook.plan.image import DRIVER_DIR, SCRATCH_DIR
+from hook.plan.image import DRIVER_DIR, SCRATCH_DIR, plan_image, searched_first
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from hook.image.root import Image
-    from hook.plan import Link
+    from hook.plan import Link, Plan
     from hook.plan.image import ImageEdits
 
 # The image has something else there, or does not let us write. The start goes on without.
@@ -52,18 +52,23 @@ class Outcome:
             )
 
 
+def edits_for(plan: Plan, image: Image, driver_dir: str = DRIVER_DIR) -> ImageEdits:
+    return plan_image(plan, layout.inspect(image, searched_first(plan)), driver_dir)
+
+
+def paths_of(edits: ImageEdits) -> list[str]:
+    """Everything that `write` writes."""
+    return [ldcache.PATH, *(one.path for one in edits.links), *(one.path for one in edits.files)]
+
+
 def write(image: Image, edits: ImageEdits) -> Outcome:
     """Call this under `files.Umask`."""
     outcome = Outcome()
-    cache = merged_cache(image, edits.libraries)
-    for link in edits.links:
-        try:
-            _link(image, link, outcome)
-        except OSError as error:
-            outcome.skip(link.path, error)
+    cache = merged_cache(image, edits.libraries, edits.unlisted)
+    write_links(image, edits.links, outcome)
     for file in edits.files:
         try:
-            image.write(file.path, file.text.encode())
+            image.write(file.path, os.fsencode(file.text))
         except OSError as error:
             outcome.skip(file.path, error)
     try:
@@ -75,7 +80,17 @@ def write(image: Image, edits: ImageEdits) -> Outcome:
     return outcome
 
 
-def merged_cache(image: Image, libraries: Sequence[ldcache.Entry]) -> bytes:
+def write_links(image: Image, links: Sequence[Link], outcome: Outcome) -> None:
+    for link in links:
+        try:
+            _link(image, link, outcome)
+        except OSError as error:
+            outcome.skip(link.path, error)
+
+
+def merged_cache(
+    image: Image, libraries: Sequence[ldcache.Entry], unlisted: Sequence[ldcache.Entry] = ()
+) -> bytes:
     try:
         cache = ldcache.Cache(image.read(ldcache.PATH, ldcache.SIZE_LIMIT))
     except (OSError, ValueError) as error:
@@ -87,8 +102,8 @@ def merged_cache(image: Image, libraries: Sequence[ldcache.Entry]) -> bytes:
         # The loader can make nothing of it either, and goes by its default directories.
         cache = ldcache.Cache()
     # Entries of an earlier start, on this host or before the image was committed.
-    stale = [f"{DRIVER_DIR}/", f"{SCRATCH_DIR}/", f"{COMPAT_DIR}/"]
-    return cache.merged(libraries, stale)
+    stale = [f"{DRIVER_DIR}/", f"{SCRATCH_DIR}/", f"{layout.COMPAT_DIR}/"]
+    return cache.merged([*libraries, *(one for one in unlisted if not cache.has(one))], stale)
 
 
 def _link(image: Image, link: Link, outcome: Outcome) -> None:

@@ -11,16 +11,17 @@ from hook.apply import image as image_writer
 from hook.apply import procfs
 from hook.driver.nodes import make_node
 from hook.errors import ContainerError, describe
-from hook.image import layout, ldcache
+from hook.image import ldcache
 from hook.image.root import Image
 from hook.linux import descriptors, mounts
 from hook.linux.namespaces import FileOwner, MountNamespace
-from hook.plan.image import DRIVER_DIR, READ_ONLY_DRIVER_DIR, SCRATCH_DIR, plan_image
+from hook.plan.image import SCRATCH_DIR, SPARE_DRIVER_DIR
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
+    from hook.apply.overlay import Layers
     from hook.driver.nodes import Node
     from hook.plan import Mount, Plan
     from hook.plan.image import ImageEdits
@@ -30,6 +31,7 @@ def apply_files(plan: Plan, pid: int, rootfs: str, selinux_label: str = "") -> N
     """Everything but the device rules, which `access.grant` writes."""
     try:
         namespace = MountNamespace(pid)
+        layers = _layers_for(f"/proc/{pid}/root{rootfs}", selinux_label)
     except FileNotFoundError:
         raise ContainerError(f"process {pid} is gone; start the container again") from None
     masks = procfs.read_masks(plan)
@@ -50,8 +52,15 @@ def apply_files(plan: Plan, pid: int, rootfs: str, selinux_label: str = "") -> N
             image.own_mounts = own_mounts = namespace.claim(image.fd)
             if "nodes" not in plan.without:
                 _add_nodes(image, plan, sources, can_mknod)
-            edits = plan_image(plan, layout.inspect(image), _driver_directory(image))
+            edits = image_writer.edits_for(plan, image)
+            if layers:
+                paths = [*image_writer.paths_of(edits), *(mount.target for mount in edits.mounts)]
+                layers.lay(image, paths, own_mounts)
+            if not _has_room(image, edits.mounts[0], sources):
+                edits = image_writer.edits_for(plan, image, SPARE_DRIVER_DIR)
             outcome = _add_driver(image, edits, sources, own_mounts)
+            if layers:
+                layers.seal()
             procfs.cover(image, masks, sources.open, own_mounts, selinux_label)
     except OSError as error:
         raise ContainerError(
@@ -60,6 +69,18 @@ def apply_files(plan: Plan, pid: int, rootfs: str, selinux_label: str = "") -> N
     outcome.report()
     for warning in edits.warnings:
         log.warning("image", warning)
+
+
+def _layers_for(root: str, selinux_label: str) -> Layers | None:
+    """For a root on a read-only filesystem. Nothing can be imported once we are inside."""
+    try:
+        if not os.statvfs(root).f_flag & os.ST_RDONLY:
+            return None
+    except OSError:
+        return None  # Reported when the root is opened.
+    from hook.apply.overlay import Layers
+
+    return Layers(selinux_label)
 
 
 class _Sources:
@@ -74,8 +95,16 @@ class _Sources:
             except OSError:
                 continue  # Reported if it turns out to be needed.
 
-    def open(self, path: str) -> files.Descriptor:
-        fd = files.Descriptor(os.open(path, os.O_PATH))
+    def is_at(self, path: str, image: Image, target: str) -> bool:
+        """Whether an earlier hook has mounted it already."""
+        try:
+            with image.open_anywhere(target) as fd:
+                return descriptors.identity(os.fstat(fd)) == self._identities.get(path)
+        except OSError:
+            return False
+
+    def open(self, path: str, follow: bool = True) -> files.Descriptor:
+        fd = files.Descriptor(os.open(path, os.O_PATH | (0 if follow else os.O_NOFOLLOW)))
         if descriptors.identity(os.fstat(fd)) != self._identities.get(path):
             os.close(fd)
             raise ContainerError(
@@ -95,7 +124,7 @@ def _add_nodes(image: Image, plan: Plan, sources: _Sources, can_mknod: bool) -> 
             with sources.open(node.source) as source:
                 place = image.mount_point(node.path, is_directory=False)
                 mounts.bind(source, *place, mounts.READ_ONLY | mounts.NO_SUID | mounts.NO_EXEC)
-        else:
+        elif not node.is_spare:
             raise ContainerError(
                 f"the host has no {node.path}, and a user namespace cannot make one; "
                 "run `nvidia-ctk system create-device-nodes --control-devices` as root"
@@ -118,20 +147,26 @@ def _is_present(image: Image, node: Node) -> bool:
     return stat.S_ISCHR(status.st_mode) and status.st_rdev == os.makedev(node.major, node.minor)
 
 
-def _driver_directory(image: Image) -> str:
+def _has_room(image: Image, directory: Mount, sources: _Sources) -> bool:
     try:
-        image.mount_point(DRIVER_DIR, is_directory=True)
+        image.mount_point(directory.target, is_directory=True)
     except OSError as error:
         if error.errno not in image_writer.IN_THE_WAY:
             raise
-        return READ_ONLY_DRIVER_DIR
-    return DRIVER_DIR
+        return sources.is_at(directory.source, image, directory.target)
+    return True
 
 
 def _add_driver(
     image: Image, edits: ImageEdits, sources: _Sources, own_mounts: set[str]
 ) -> image_writer.Outcome:
     outcome = image_writer.write(image, edits)
+    if outcome.unwritten_cache:
+        try:
+            _cover_cache(image, outcome.unwritten_cache)
+        except OSError as error:
+            outcome.skip(ldcache.PATH, error)
+            image_writer.write_links(image, edits.spare_links, outcome)
     directory, *others = edits.mounts
     _bind(image, directory, sources)
     image.forget_directories()
@@ -144,31 +179,27 @@ def _add_driver(
             if mount.target.startswith(f"{directory.target}/"):
                 raise
             outcome.skip(mount.target, error)
-    if outcome.unwritten_cache:
-        try:
-            _cover_cache(image, outcome.unwritten_cache)
-        except OSError as error:
-            outcome.skip(ldcache.PATH, error)
     return outcome
 
 
 def _bind(image: Image, mount: Mount, sources: _Sources) -> None:
     try:
-        os.close(image.open(mount.target))
-    except OSError as error:
-        if error.errno == errno.EXDEV:
-            raise  # A mount on a shared volume would show on the host.
+        place = image.mount_point(mount.target, mount.is_directory)
+    except OSError:
+        if sources.is_at(mount.source, image, mount.target):
+            return
+        raise
     flags = mounts.NO_SUID | mounts.NO_DEV
-    flags |= (0 if mount.writable else mounts.READ_ONLY) | (
-        0 if mount.executable else mounts.NO_EXEC
-    )
-    with sources.open(mount.source) as source:
-        mounts.bind(source, *image.mount_point(mount.target, mount.is_directory), flags)
+    flags |= 0 if mount.writable else mounts.READ_ONLY
+    flags |= 0 if mount.executable else mounts.NO_EXEC
+    # What is writable lies in /tmp, where its owner could swap it for a link.
+    with sources.open(mount.source, follow=not mount.writable) as source:
+        mounts.bind(source, *place, flags)
 
 
 def _cover_cache(image: Image, cache: bytes) -> None:
     copy = f"{SCRATCH_DIR}/ld.so.cache"
+    place = image.mount_point(ldcache.PATH, is_directory=False)
     image.write(copy, cache)
-    with image.open(copy) as source:
-        place = image.mount_point(ldcache.PATH, is_directory=False)
+    with image.open_file(copy) as source:
         mounts.bind(source, *place, mounts.READ_ONLY | mounts.NO_SUID | mounts.NO_DEV)

@@ -6,7 +6,7 @@ import os
 
 from hook import files
 from hook.driver.kernel import PROC
-from hook.linux import descriptors, mounts
+from hook.linux import descriptors, mounts, selinux
 from hook.record import Record
 
 TYPE_CHECKING = False
@@ -48,9 +48,7 @@ def cover(
     covered = next((path for path in (PROC, "/proc/driver") if image.is_directory(path)), None)
     if covered is None:
         return  # It has no procfs, or the host's own.
-    options = "mode=555,size=1m"
-    if selinux_label and os.path.exists("/sys/fs/selinux/enforce"):
-        options += f',context="{selinux_label}"'
+    options = f"mode=555,size=1m{selinux.mount_option(selinux_label)}"
     with mounts.new("tmpfs", *image.place(covered), _RESTRICTED, options) as tmpfs:
         image.forget_directories()
         own_mounts.add(descriptors.mount_id(tmpfs))

@@ -5,6 +5,7 @@ The links and library entries go straight into the root, so that most starts nee
 
 from __future__ import annotations
 
+import errno
 import os
 
 from hook import config as configuration
@@ -12,19 +13,24 @@ from hook import files, log, places
 from hook.apply import access, procfs
 from hook.apply import image as image_writer
 from hook.apply.note import Additions
-from hook.image import layout, ldcache
+from hook.image.confined import path_error
 from hook.image.root import Image
+from hook.linux import selinux
 from hook.linux.namespaces import FileOwner
-from hook.plan.image import DRIVER_DIR, plan_image
+from hook.plan import Mount
+from hook.plan.image import DRIVER_DIR
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from hook.config import Config
     from hook.oci import Spec
-    from hook.plan import Mount, Plan
-    from hook.plan.image import ImageEdits
+    from hook.plan import Link, Plan
 
 _MASKED_PARAMS = "params"
+_KERNEL_PLACES = ("/proc/", "/dev/", "/sys/")
+_LARGE_PRIME = 2**128 - 159
 
 
 def apply(plan: Plan, spec: Spec, config: Config, systemd: bool) -> None:
@@ -45,6 +51,8 @@ def apply(plan: Plan, spec: Spec, config: Config, systemd: bool) -> None:
             }
             for node in plan.nodes
             if node.path not in present
+            # In a user namespace the runtime mounts the host's node.
+            and (node.source or not node.is_spare or not spec.has_namespace("user"))
         ],
     )
     if access.is_ours_to_grant(config) and access.add_to_spec(
@@ -68,47 +76,79 @@ def apply(plan: Plan, spec: Spec, config: Config, systemd: bool) -> None:
 
 
 def _can_do_without_hook(plan: Plan) -> bool:
-    """A spec cannot hold links under /dev, and only the bundle has a cheap hook for /proc."""
-    return places.is_bundle() and not plan.node_links
+    """Only the bundle has a cheap hook for /proc. And a runtime opens a mount's source by name,
+    which will not do for a writable one in /tmp: its owner could swap it for a link."""
+    return places.is_bundle() and not any(mount.writable for mount in plan.mounts)
 
 
 def _edit_root(plan: Plan, spec: Spec) -> list[Mount] | None:
     """The mounts to add, or None where only a hook can see or change what the container gets."""
-    destinations = {destination for _, destination in spec.mounts()}
-    with Image(spec.rootfs()) as image, files.Umask(), FileOwner(_mapped_root(spec)):
-        edits = plan_image(plan, layout.inspect(image))
-        if _is_hidden(edits, destinations):
-            return None
-        try:
+    try:
+        links = [_links_as_mount(plan.node_links)] if plan.node_links else []
+        with Image(spec.rootfs()) as image, files.Umask(), FileOwner(_mapped_root(spec)):
             image.mount_point(DRIVER_DIR, is_directory=True)
-        except OSError as error:
-            if error.errno not in image_writer.IN_THE_WAY:
-                raise
-            return None
-        outcome = image_writer.write(image, edits)
-    if outcome.unwritten_cache or outcome.skipped:
-        return None
+            edits = image_writer.edits_for(plan, image)
+            outcome = image_writer.write(image, edits)
+            written = _resolved(image, [DRIVER_DIR, *image_writer.paths_of(edits)])
+            covered = _destinations(image, spec)
+            is_hidden = any(f"\n{place}/" in written for place in covered)
+            if outcome.unwritten_cache or outcome.skipped or is_hidden:
+                return None
+            mounts = [
+                mount
+                for mount in (*edits.mounts, *outcome.covers, *links)
+                if mount.target.startswith(DRIVER_DIR) or _has_place(image, mount, covered)
+            ]
+    except OSError:
+        return None  # The hook has other means, and else names the fault.
     for warning in edits.warnings:
         log.warning("image", warning)
-    mounts = (*edits.mounts, *outcome.covers)
-    return [mount for mount in mounts if not _is_on_volume(mount.target, spec)]
+    return mounts
 
 
-def _is_hidden(edits: ImageEdits, destinations: set[str]) -> bool:
-    """Whether one of the spec's mounts would lie over something that we write."""
-    paths = [DRIVER_DIR, ldcache.PATH, *(one.path for one in edits.links)]
-    paths += [file.path for file in edits.files]
-    ours = "\n" + "".join(f"{path.removeprefix('/usr')}/\n" for path in paths)
-    return any(f"\n{one.removeprefix('/usr').rstrip('/')}/" in ours for one in destinations)
+def _resolved(image: Image, paths: Sequence[str]) -> str:
+    """Where these really are, as one text to search: each after a newline, and before a slash."""
+    parts = [path.rpartition("/") for path in paths]
+    real = {parent: image.resolve(f"{parent}/").rstrip("/") for parent in {one[0] for one in parts}}
+    return "".join(f"\n{real[parent]}/{name}/" for parent, _, name in parts)
 
 
-def _is_on_volume(target: str, spec: Spec) -> bool:
-    """The runtime would make the mount point there, and the mount might show on the host."""
-    aliases = {target, target.replace("/var/run/", "/run/", 1)}
-    return any(
-        mount.get("type") != "tmpfs" and any(f"{one}/".startswith(f"{place}/") for one in aliases)
-        for mount, (_, place) in zip(spec.items("mounts", dict), spec.mounts(), strict=True)
-    )
+def _destinations(image: Image, spec: Spec) -> dict[str, bool]:
+    """Where the spec's mounts will lie, and whether each is a tmpfs of the container's own."""
+    destinations = {}
+    for mount, (_, place) in zip(spec.items("mounts", dict), spec.mounts(), strict=True):
+        destinations[place] = mount.get("type") == "tmpfs"
+        if not f"{place}/".startswith(_KERNEL_PLACES) and place.isprintable():
+            destinations[image.resolve(place)] = destinations[place]
+    return destinations
+
+
+def _has_place(image: Image, mount: Mount, covered: dict[str, bool]) -> bool:
+    """False on a volume, where the runtime would make the mount point, and the mount might show on
+    the host. Raises OSError where the runtime would fail."""
+    real = image.resolve(mount.target)
+    for place, is_own in covered.items():
+        if not is_own and f"{real}/".startswith(f"{place}/"):
+            return False
+    if image.status(real) and image.is_directory(real) != mount.is_directory:
+        raise path_error(errno.EEXIST, mount.target)
+    return True
+
+
+def _links_as_mount(links: Sequence[Link]) -> Mount:
+    """A spec cannot hold links, but it can mount a directory of them. They share one parent."""
+    text = "".join(f"{link.path} {link.target}\n" for link in links)
+    directory = f"{places.run_dir()}/links/{int.from_bytes(text.encode()) % _LARGE_PRIME:x}"
+    files.make_directories(directory)
+    selinux.share(directory)
+    for link in links:
+        path = f"{directory}/{os.path.basename(link.path)}"
+        try:
+            os.symlink(link.target, path)
+        except FileExistsError:
+            continue
+        selinux.share(path)
+    return Mount(directory, os.path.dirname(links[0].path), is_directory=True)
 
 
 def _mapped_root(spec: Spec) -> tuple[int, int] | None:
@@ -143,6 +183,7 @@ def _add_params_mask(spec: Spec, additions: Additions) -> None:
     if not own_proc or not params:
         return
     if files.read_text(path) == params or places.remember(_MASKED_PARAMS, os.fsencode(params)):
+        selinux.share(path)
         additions.extend("hooks.createContainer", [_hook("mask-params", path, spec.rootfs())])
 
 

@@ -22,6 +22,7 @@ LIBRARIES = {
         *("libnvoptix", *_nvidia("eglcore", "glcore", "tls", "glsi", "fbc", "ifr", "rtcore")),
         *_nvidia("glvkspirv", "cbl", "gpucomp", "allocator", "api", "vulkan-producer", "present"),
         *_nvidia("egl-gbm", "egl-wayland", "egl-wayland2", "egl-xcb", "egl-xlib", "vksc-core"),
+        *("libGL", "libEGL", "libGLESv2", "libGLESv1_CM"),  # From before glvnd.
     ),
     "display": ("libglxserver_nvidia", *_nvidia("gtk2", "gtk3", "wayland-client")),
     "ngx": _nvidia("ngx"),

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 
 from hook.driver import catalog, kernel
 from hook.driver.store import NVML, DriverFile, stamp
+from hook.files import read_text
 from hook.image import ldcache
+from hook.image.confined import Root
 from hook.image.elf import Elf
-from hook.image.root import Root
 from hook.linux import descriptors
 
 TYPE_CHECKING = False
@@ -41,6 +43,9 @@ _PROGRAM_DIRS = (
     *("/usr/lib/nvidia/current", "/run/current-system/sw/bin"),
 )
 _DATA_DIRS = ("/etc", "/usr/local/share", "/usr/share", "/share", "/run/opengl-driver/share")
+# Where Debian has them, whichever driver its alternatives select.
+_DEBIAN_DATA_DIR = "/etc/nvidia/current"
+_ABSOLUTE_LIBRARY = re.compile(r'(?:^|"library_path"\s*:\s*")(/[^"\s\0]+)')
 _FIRMWARE_DIRS = ("/lib/firmware/updates", "/lib/firmware", "/usr/lib/firmware", "/firmware")
 
 
@@ -73,7 +78,20 @@ class Search:
             *self._firmware(version),
         ):
             found.setdefault(file.path, file)
+        for path in self._absolute_library_paths(found.values()):
+            name = os.path.basename(path)
+            for file in list(found.values()):
+                if file.path == f"lib/{name}" or (name in file.names and file.path[:4] == "lib/"):
+                    found[file.path] = file.replace(places=(*file.places, path))
         return list(found.values())
+
+    def _absolute_library_paths(self, found: Iterable[DriverFile]) -> list[str]:
+        """Fedora's and NixOS's ICD files name the host's path, so the container needs it too."""
+        paths = []
+        for file in found:
+            if file.path.endswith((".json", ".icd")):
+                paths += _ABSOLUTE_LIBRARY.findall(read_text(file.source))
+        return list(dict.fromkeys(paths))
 
     def _watch(self, path: str) -> bool:
         """Stamp `path` before it is read. False if it is missing."""
@@ -100,8 +118,7 @@ class Search:
     def _resolve(self, path: str) -> str:
         """`path` without links, as seen from inside the root."""
         try:
-            prefix = descriptors.path_of(self._root.fd).rstrip("/")
-            return self._root.host_path(path).removeprefix(prefix)
+            return self._root.resolve(path) if self._root.status(path) else ""
         except OSError:
             return ""
 
@@ -168,7 +185,8 @@ class Search:
                 for name in names:
                     for usual in ("/etc", "/usr/share"):
                         self._watch(os.path.dirname(f"{usual}/{name}"))
-                    candidates = (f"{directory}/{name}" for directory in _DATA_DIRS)
+                    candidates = [f"{directory}/{name}" for directory in _DATA_DIRS]
+                    candidates.append(f"{_DEBIAN_DATA_DIR}/{os.path.basename(name)}")
                     yield from self._plain(
                         candidates, f"share/{name}", [capability], [f"{landing}/{name}"]
                     )

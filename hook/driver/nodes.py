@@ -8,7 +8,8 @@ import stat
 from hook import files, places
 from hook.driver import kernel
 from hook.errors import UnavailableError
-from hook.image.root import Root
+from hook.image.confined import Root
+from hook.linux import descriptors
 from hook.record import Record
 
 TYPE_CHECKING = False
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from hook.config import Config
 
 _GPU_MAJOR = 195
+_MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
 
 
 class Node(Record):
@@ -29,6 +31,10 @@ class Node(Record):
     gid: int = 0
     # The host's node with these numbers, or "" when it has none yet.
     source: str = ""
+    # A module to load first, without which it does not open.
+    module: str = ""
+    # For a MIG instance that may be made later. A start can do without it.
+    is_spare: bool = False
 
 
 class Host:
@@ -43,6 +49,10 @@ class Host:
 
     def has_driver(self, name: str) -> bool:
         return name in self._majors
+
+    def can_load(self, module: str) -> bool:
+        """Whether it is not loaded, and is the host's: a driver container loads its own."""
+        return self._driver_root == "/" and not kernel.init_state(module)
 
     def node(self, path: str, driver: str, minor: int, mode: int | None = None) -> Node:
         """The kernel gives the numbers. The host's node, if it agrees, gives owner and mode."""
@@ -73,9 +83,20 @@ class Host:
         minor, mode = fields.get("DeviceFileMinor", ""), fields.get("DeviceFileMode", "")
         if not minor.isdecimal() or not mode.isdecimal():
             raise UnavailableError(f"{path} is missing; see `nvidia-smi -L` for the MIG devices")
-        return self.node(
-            f"/dev/nvidia-caps/nvidia-cap{minor}", "nvidia-caps", int(minor), int(mode)
-        )
+        return self._cap_node(int(minor), int(mode))
+
+    def possible_mig_nodes(self, gpu_minors: Sequence[int | None]) -> list[Node]:
+        """The node of every instance that these GPUs could ever have."""
+        prefixes = tuple(f"gpu{minor}/" for minor in gpu_minors)
+        lines = files.read_text(_MIG_MINORS).split("\n")
+        minors = [line.rpartition(" ")[2] for line in lines if line.startswith(prefixes)]
+        return [
+            self._cap_node(int(minor), 0o444).replace(is_spare=True)
+            for minor in filter(str.isdecimal, minors)
+        ]
+
+    def _cap_node(self, minor: int, mode: int) -> Node:
+        return self.node(f"/dev/nvidia-caps/nvidia-cap{minor}", "nvidia-caps", minor, mode)
 
     def nodes_named(self, prefix: str) -> list[Node]:
         """The host's nodes whose path starts with `prefix`."""
@@ -101,12 +122,13 @@ class Host:
         """The real path of a socket, file or directory (`kind` is S_IF*), or ""."""
         for root_path in dict.fromkeys((self._driver_root, "/")):
             try:
-                with Root(root_path) as root:
-                    status = root.status(path)
+                with Root(root_path) as root, root.open(path) as fd:
+                    real = descriptors.path_of(fd)
                     # Anyone may make /tmp/nvidia-mps, as a link to anything.
-                    shared = path.startswith("/tmp/") and os.path.islink(root.path + path)
-                    if status and stat.S_IFMT(status.st_mode) == kind and not shared:
-                        return root.host_path(path)
+                    if path.startswith("/tmp/") and real != root.host_path("/tmp") + path[4:]:
+                        continue
+                    if stat.S_IFMT(os.fstat(fd).st_mode) == kind:
+                        return real
             except OSError:
                 continue
         return ""
@@ -143,10 +165,14 @@ def make_node(node: Node, parent: int, name: str) -> None:
 
 def create_missing(nodes: Sequence[Node], config: Config) -> list[Node]:
     """Make the nodes that the host lacks, as nvidia-modprobe would. User namespaces need them."""
-    missing = [node for node in nodes if node.source != node.path]
-    if not missing or not config.load_kmods or places.is_rootless() or places.is_dry_run():
+    if not config.load_kmods or places.is_rootless() or places.is_dry_run():
         return list(nodes)
-    if not Host(config, "/").param("ModifyDeviceFiles", 1):
+    for module in (node.module for node in nodes if node.module):
+        from hook.driver import modprobe
+
+        modprobe.load(module)
+    missing = [node for node in nodes if node.source != node.path]
+    if not missing or not Host(config, "/").param("ModifyDeviceFiles", 1):
         return list(nodes)
     made = set()
     for node in missing:

@@ -1,4 +1,4 @@
-"""Paths inside a root directory. Every link resolves inside it, and we act on descriptors only."""
+"""Writing inside a container's root. Nothing that the image holds is ever opened for writing."""
 
 from __future__ import annotations
 
@@ -8,114 +8,15 @@ import stat
 
 from hook import files
 from hook.files import Descriptor
+from hook.image.confined import CONFINED, WALK_INSTEAD, Root, path_error
 from hook.linux import descriptors, syscalls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container
 
-MAX_LINKS = 40
-_CONFINED = syscalls.RESOLVE_IN_ROOT | syscalls.RESOLVE_NO_MAGICLINKS
-# No such call, a seccomp filter that does not know it, or a rename that raced with it.
-_WALK_INSTEAD = (errno.ENOSYS, errno.EPERM, errno.EAGAIN)
-
-
-class Root:
-    """A driver root, or with `Image`, a container's root."""
-
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self.fd = Descriptor(os.open(path, os.O_PATH | os.O_DIRECTORY))
-
-    def __enter__(self) -> Root:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        os.close(self.fd)
-
-    def open(self, path: str) -> Descriptor:
-        """An O_PATH descriptor, which opens no device and waits for no FIFO."""
-        try:
-            return syscalls.openat2(self.fd, path, os.O_PATH, _CONFINED)
-        except OSError as error:
-            if error.errno not in _WALK_INSTEAD:
-                raise
-        try:
-            return self._walk(path)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, path) from None
-
-    def _walk(self, path: str) -> Descriptor:
-        """What openat2 does, for Linux before 5.6."""
-        # ".." pops this stack. Asking the kernel would follow a directory that was moved out.
-        stack = [os.dup(self.fd)]
-        pending = path.split("/")[::-1]
-        links = 0
-        try:
-            while pending:
-                name = pending.pop()
-                if not stat.S_ISDIR(os.fstat(stack[-1]).st_mode):
-                    raise _error(errno.ENOTDIR, path)
-                if name == ".." and len(stack) > 1:
-                    os.close(stack.pop())
-                if name in ("", ".", ".."):
-                    continue
-                stack.append(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=stack[-1]))
-                if stat.S_ISLNK(os.fstat(stack[-1]).st_mode):
-                    links += 1
-                    if links > MAX_LINKS:
-                        raise _error(errno.ELOOP, path)
-                    target = os.readlink("", dir_fd=stack[-1])
-                    os.close(stack.pop())
-                    while target.startswith("/") and len(stack) > 1:
-                        os.close(stack.pop())
-                    pending += target.split("/")[::-1]
-            return Descriptor(stack.pop())
-        finally:
-            for fd in stack:
-                os.close(fd)
-
-    def status(self, path: str) -> os.stat_result | None:
-        """None for whatever cannot be reached."""
-        try:
-            with self.open(path) as fd:
-                return os.fstat(fd)
-        except OSError:
-            return None
-
-    def is_directory(self, path: str) -> bool:
-        status = self.status(path)
-        return status is not None and stat.S_ISDIR(status.st_mode)
-
-    def host_path(self, path: str) -> str:
-        """Where `path` really is, with no link left in it."""
-        with self.open(path) as fd:
-            return descriptors.path_of(fd)
-
-    def open_file(self, path: str) -> Descriptor:
-        """Open a regular file for reading, and nothing else."""
-        with self.open(path) as fd:
-            if not stat.S_ISREG(os.fstat(fd).st_mode):
-                raise OSError(errno.EINVAL, "not a regular file", path)
-            return descriptors.reopen(fd, os.O_RDONLY | os.O_NONBLOCK)
-
-    def read(self, path: str, limit: int) -> bytes:
-        with self.open_file(path) as fd:
-            if os.fstat(fd).st_size > limit:
-                raise files.too_large(path, limit)
-            return files.read_all(fd, path, limit)
-
-    def names(self, path: str, limit: int = 100_000) -> list[str]:
-        """The first `limit` entries of a directory, sorted. Empty when it cannot be reached."""
-        try:
-            with (
-                self.open(path) as fd,
-                descriptors.reopen(fd, os.O_RDONLY | os.O_DIRECTORY) as directory,
-                os.scandir(directory) as entries,
-            ):
-                return sorted(entry.name for _, entry in zip(range(limit), entries, strict=False))
-        except OSError:
-            return []
+__all__ = ["Image", "Root"]
+_MAX_DEPTH = 100
 
 
 class Image(Root):
@@ -144,9 +45,9 @@ class Image(Root):
 
     def open(self, path: str) -> Descriptor:
         try:
-            return syscalls.openat2(self.fd, path, os.O_PATH, _CONFINED | syscalls.RESOLVE_NO_XDEV)
+            return syscalls.openat2(self.fd, path, os.O_PATH, CONFINED | syscalls.RESOLVE_NO_XDEV)
         except OSError as error:
-            if error.errno not in (errno.EXDEV, *_WALK_INSTEAD):
+            if error.errno not in (errno.EXDEV, *WALK_INSTEAD):
                 raise
         fd = super().open(path)
         self._mount_id = self._mount_id or descriptors.mount_id(self.fd)
@@ -160,35 +61,34 @@ class Image(Root):
         """Also on a volume. For looking at what is there, never for reading or writing."""
         return super().open(path)
 
-    def directory(self, path: str, _links: int = 0) -> int:
+    def directory(self, path: str, _follow: bool = True) -> int:
         """Like `mkdir -p`. The descriptor stays this object's."""
         if path not in self._directories:
             try:
                 fd = self.open(f"{path}/.")
             except FileNotFoundError:
-                self._make_directory(path, _links)
+                self._make_directory(path, _follow)
                 fd = self.open(f"{path}/.")
             self._directories[path] = fd
         return self._directories[path]
 
-    def _make_directory(self, path: str, links: int) -> None:
+    def _make_directory(self, path: str, follow: bool) -> None:
         parent, name = os.path.split(path.rstrip("/"))
-        if links > MAX_LINKS or not name or path.count("/") > 100:
-            raise _error(errno.ELOOP, path)
-        parent_fd = self.directory(parent, links)
+        if not name or path.count("/") > _MAX_DEPTH:
+            raise path_error(errno.ELOOP, path)
+        parent_fd = self.directory(parent, follow)
         try:
             os.mkdir(name, 0o755, dir_fd=parent_fd)
         except FileExistsError:
-            if stat.S_ISLNK(os.lstat(name, dir_fd=parent_fd).st_mode):
+            if follow:
                 # A link to a directory that is not there yet, as /var/run often is.
-                target = os.readlink(name, dir_fd=parent_fd)
-                self.directory(os.path.join(parent, target), links + 1)
+                self.directory(self.resolve(path), _follow=False)
 
     def place(self, path: str) -> tuple[int, str]:
         """The parent directory of `path`, made if need be, and its last name."""
         parent, name = os.path.split(path)
         if name in ("", ".", ".."):
-            raise _error(errno.EINVAL, path)
+            raise path_error(errno.EINVAL, path)
         return self.directory(parent), name
 
     def entry(self, path: str) -> os.stat_result | None:
@@ -223,8 +123,10 @@ class Image(Root):
         parent, name = self.place(path)
         status = self.entry(path)
         kind = stat.S_IFMT(status.st_mode) if status else None
+        if kind not in (None, stat.S_IFLNK):
+            os.close(self.open(path))  # Refuses a volume: a mount there might show on the host.
         if kind == stat.S_IFDIR and not is_directory:
-            raise _error(errno.EISDIR, path)
+            raise path_error(errno.EISDIR, path)
         if kind == stat.S_IFLNK or (is_directory and kind not in (None, stat.S_IFDIR)):
             os.unlink(name, dir_fd=parent)
             status = None
@@ -259,7 +161,3 @@ class _Replacement:
                 os.unlink(self._temporary, dir_fd=parent)
             except OSError:
                 pass
-
-
-def _error(code: int, path: str) -> OSError:
-    return OSError(code, os.strerror(code), path)

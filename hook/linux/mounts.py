@@ -15,6 +15,7 @@ NO_DEV = 4
 NO_EXEC = 8
 _REMOUNT = 32
 _BIND = 4096
+_RECURSIVE = 16384
 _SLAVE = 1 << 19
 
 
@@ -35,6 +36,11 @@ def bind(source: int, parent: int, name: str, flags: int) -> None:
         restrict(mounted, flags)
 
 
+def bind_as_it_is(source: int, target: int, recursive: bool) -> None:
+    """Show `source` on `target`, with the flags and the propagation that it has."""
+    _mount(f"fd/{source}", target, "", _BIND | (_RECURSIVE if recursive else 0))
+
+
 def restrict(mounted: int, flags: int) -> None:
     # statvfs has the same bits. A user namespace may not clear any of them.
     present = os.fstatvfs(mounted).f_flag & (READ_ONLY | NO_SUID | NO_DEV | NO_EXEC)
@@ -42,7 +48,10 @@ def restrict(mounted: int, flags: int) -> None:
 
 
 def new(filesystem: str, parent: int, name: str, flags: int, options: str) -> Descriptor:
-    """Mount a new filesystem on the entry `name` of `parent`, and return its root."""
+    """Mount a new filesystem on the entry `name` of `parent`, and return its root.
+
+    `options` can name one of our descriptors as fd/N.
+    """
     with _entry(parent, name) as target:
         _mount(filesystem, target, filesystem, flags, options)
         mounted = _entry(parent, name)

@@ -123,6 +123,15 @@ class MountNamespace:
         return own
 
 
+def mounted_on(root: int) -> list[str]:
+    """The paths in `root` that other mounts cover, but for those inside one another."""
+    root_id, prefix = descriptors.mount_id(root), descriptors.path_of(root)
+    rows = [line.split(" ") for line in descriptors.read_own("mountinfo").split("\n") if line]
+    points = {unescape(row[4]) for row in rows if row[1] == root_id}
+    inside = [point.removeprefix(prefix) for point in points if point.startswith(f"{prefix}/")]
+    return [path for path in inside if not any(path.startswith(f"{one}/") for one in inside)]
+
+
 def _is_private(device: str, prefix: str, table: str) -> bool:
     """Whether every mount of this filesystem lies under `prefix`."""
     return all(rest.split(" ", 2)[1].startswith(prefix) for rest in table.split(f" {device} ")[1:])

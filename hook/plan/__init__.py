@@ -60,6 +60,9 @@ class Plan(Record):
     procfs: Sequence[str]
     without: Sequence[str]
     warnings: Sequence[str]
+    # As in the request.
+    program_path: Sequence[str] = ()
+    library_path: Sequence[str] = ()
 
 
 def make_plan(request: Request, driver: Driver, view: View, host: Host, config: Config) -> Plan:
@@ -84,22 +87,28 @@ def make_plan(request: Request, driver: Driver, view: View, host: Host, config: 
         *_control_nodes(request, host),
         *(host.node(f"/dev/nvidia{gpu.minor}", "nvidia", gpu.minor or 0) for gpu in selection.gpus),
         *(host.capability_node(name) for name in capability_files),
+        *_future_mig_nodes(request, selection, host),
         *(_imex_channel(channel, host, config) for channel in request.imex_channels),
         *(node for _, node in drm),
         *_feature_nodes(request, host, warnings),
     ]
+    distinct: dict[str, Node] = {}
+    for node in nodes:
+        distinct.setdefault(node.path, node)
     return Plan(
         libraries.version,
         libraries.cuda,
         request.capabilities,
         selection.gpus,
-        tuple(nodes),
+        tuple(distinct.values()),
         tuple(_by_path_link(gpu, node) for gpu, node in drm),
         view,
         tuple(_mounts(request, host)),
         _procfs(request, selection, capability_files),
         request.without,
         tuple(warnings),
+        request.program_path,
+        request.library_path,
     )
 
 
@@ -115,7 +124,11 @@ def _control_nodes(request: Request, host: Host) -> list[Node]:
         nodes.append(host.node("/dev/nvidia-uvm", "nvidia-uvm", 0, 0o666))
         nodes.append(host.node("/dev/nvidia-uvm-tools", "nvidia-uvm", 1, 0o666))
     if "display" in request.capabilities:
-        nodes.append(host.node("/dev/nvidia-modeset", "nvidia", _MODESET_MINOR))
+        modeset = host.node("/dev/nvidia-modeset", "nvidia", _MODESET_MINOR)
+        # Every container of the shim has the node. Only one that draws is worth a modprobe.
+        if "graphics" in request.needed and host.can_load("nvidia_modeset"):
+            modeset = modeset.replace(module="nvidia-modeset")
+        nodes.append(modeset)
     return nodes
 
 
@@ -124,6 +137,15 @@ def _capability_files(request: Request, selection: Selection) -> list[str]:
     for minor, gi, ci in selection.migs:
         names += [f"gpu{minor}/mig/gi{gi}/access", f"gpu{minor}/mig/gi{gi}/ci{ci}/access"]
     return list(dict.fromkeys(names))
+
+
+def _future_mig_nodes(request: Request, selection: Selection, host: Host) -> list[Node]:
+    """Whoever manages a GPU's instances needs the nodes of those that are made later."""
+    if not request.mig_management:
+        return []
+    return host.possible_mig_nodes(
+        [gpu.minor for gpu in selection.gpus if gpu.mig_mode is not None]
+    )
 
 
 def _procfs(request: Request, selection: Selection, capability_files: list[str]) -> tuple[str, ...]:

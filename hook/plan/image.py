@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from hook.image.layout import COMPAT_DIR, Layout
+from hook.image.layout import COMPAT_DIR, MUSL_PATH_FILE, Layout
 from hook.image.ldcache import Entry
+from hook.image.search import LOADER_CONF
 from hook.plan import Link, Mount, Plan
 from hook.record import Record
 from hook.request.requirements import parse_version
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterator, Sequence
+
+    from hook.driver.store import DriverFile
+    from hook.image.compat import CudaCompat
 
 DRIVER_DIR = "/usr/lib/gpuhook-driver"
-# On a root that cannot be written, the container's /dev tmpfs has room for mount points.
+# Where the root has no room for mount points, the container's /dev tmpfs has.
 SCRATCH_DIR = "/dev/.gpuhook"
-READ_ONLY_DRIVER_DIR = f"{SCRATCH_DIR}/driver"
-LOADER_CONF = "/etc/ld.so.conf.d/00-gpuhook.conf"
+SPARE_DRIVER_DIR = f"{SCRATCH_DIR}/driver"
 PROFILE = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"
 _CONSUMER_BRANDS = ("geforce", "titan", "nvs")
 
@@ -34,58 +37,126 @@ class ImageEdits(Record):
     # For ld.so.cache.
     libraries: Sequence[Entry]
     warnings: Sequence[str]
+    # The image's own, for ld.so.cache where that has no entry of the name.
+    unlisted: Sequence[Entry] = ()
+    # To be made only where ld.so.cache cannot be replaced.
+    spare_links: Sequence[Link] = ()
+
+
+def searched_first(plan: Plan) -> dict[str, list[str]]:
+    """The directories that the container searches before ours, and our names that it might find."""
+    files = plan.view.files
+    programs = [file.path.removeprefix("bin/") for file in files if file.path.startswith("bin/")]
+    path = [*plan.program_path, "/usr/bin"]
+    searched = dict.fromkeys(path[: path.index("/usr/bin")], programs)
+    for directory in plan.library_path:
+        libraries = dict.fromkeys(name for file in files for name in file.names)
+        searched[directory] = [*searched.get(directory, ()), *libraries]
+    return searched
 
 
 def plan_image(plan: Plan, layout: Layout, driver_dir: str = DRIVER_DIR) -> ImageEdits:
     view = plan.view
     mounts = [Mount(view.directory, driver_dir, is_directory=True, executable=True)]
-    libraries: dict[tuple[str, int], Entry] = {}
-    links = []
-    for file in view.files:
-        folder = file.path.partition("/")[0]
-        inside = f"{driver_dir}/{file.path}"
-        if not view.is_stored:
-            mounts.append(Mount(file.source, inside, executable=True))
-        lib = layout.lib32 if folder == "lib32" else layout.lib
-        for name in file.names:
-            path = f"{driver_dir}/{folder}/{name}"
-            libraries[name, file.cache_flags] = Entry(name, path, file.cache_flags)
-            # A link with the version in its name would be litter in a committed image.
-            if not name.endswith(plan.version) or layout.is_musl:
-                links.append(Link(f"{lib}/{name}", path, file.source))
-        target = f"{driver_dir}/{folder}/{file.names[-1]}" if file.names else inside
-        for place in file.places:
-            links.append(Link(place.format(lib=lib, xorg=layout.xorg), target, file.source))
-    firmware = f"firmware/nvidia/{plan.version}"
-    if "firmware" not in plan.without and any(f.path.startswith(firmware) for f in view.files):
-        links.append(Link(f"/lib/{firmware}", f"{driver_dir}/{firmware}"))
-
+    if not view.is_stored:
+        mounts += [Mount(f.source, f"{driver_dir}/{f.path}", executable=True) for f in view.files]
     directories = [
         f"{driver_dir}/lib",
         *[f"{driver_dir}/lib32"] * ("compat32" in plan.capabilities),
     ]
+    libraries = {
+        (name, file.cache_flags): _inside(driver_dir, file, name)
+        for file in view.files
+        for name in file.names
+    }
     if layout.compat and uses_cuda_compat(plan, layout):
         directories.insert(0, COMPAT_DIR)
         for name, flags in layout.compat.libraries:
-            libraries[name, flags] = Entry(name, f"{COMPAT_DIR}/{name}", flags)
+            libraries[name, flags] = f"{COMPAT_DIR}/{name}"
             if name == "libcuda.so.1":
-                libraries["libcuda.so", flags] = Entry("libcuda.so", f"{COMPAT_DIR}/{name}", flags)
-    files = [TextFile(LOADER_CONF, "".join(f"{directory}\n" for directory in directories))]
-    if "graphics" in plan.capabilities:
-        files.append(TextFile(PROFILE, _application_profile(plan)))
+                libraries["libcuda.so", flags] = f"{COMPAT_DIR}/{name}"
+
+    links = {link.path: link for link in _shadow_links(plan, layout, driver_dir)}
+    customary, spare_links = _customary_links(plan, layout, driver_dir, libraries)
+    links |= {link.path: link for link in customary}
     warnings = []
     if layout.is_musl:
         warnings.append(
             "this image uses musl, and NVIDIA's libraries and nvidia-smi need glibc; "
             "they will load only where the image adds glibc or a layer such as gcompat"
         )
-    return ImageEdits((*mounts, *plan.mounts), links, files, tuple(libraries.values()), warnings)
+    return ImageEdits(
+        (*mounts, *plan.mounts),
+        tuple(links.values()),
+        _text_files(plan, layout, directories),
+        tuple(Entry(name, path, flags) for (name, flags), path in libraries.items()),
+        warnings,
+        tuple(one for one in layout.unlisted if (one.name, one.flags) not in libraries),
+        spare_links,
+    )
+
+
+def _inside(driver_dir: str, file: DriverFile, name: str = "") -> str:
+    """A file's path in the container: under `name`, or under a name with no version in it."""
+    if not file.names:
+        return f"{driver_dir}/{file.path}"
+    return f"{driver_dir}/{file.path.partition('/')[0]}/{name or file.names[-1]}"
+
+
+def _customary_links(
+    plan: Plan, layout: Layout, driver_dir: str, libraries: dict[tuple[str, int], str]
+) -> tuple[list[Link], list[Link]]:
+    """Those to make, and those with the version in their name: litter in a committed image."""
+    links: list[Link] = []
+    versioned: list[Link] = []
+    for file in plan.view.files:
+        lib = layout.lib32 if file.path.startswith("lib32/") else layout.lib
+        for name in file.names:
+            link = Link(f"{lib}/{name}", libraries[name, file.cache_flags], file.source)
+            (versioned if name.endswith(plan.version) else links).append(link)
+        for place in file.places:
+            path = place.replace("{lib}", lib).replace("{xorg}", layout.xorg)
+            links.append(Link(path, _inside(driver_dir, file), file.source))
+    firmware = f"firmware/nvidia/{plan.version}"
+    if "firmware" not in plan.without and any(f.path.startswith(firmware) for f in plan.view.files):
+        links.append(Link(f"/lib/{firmware}", f"{driver_dir}/{firmware}"))
+    return links, versioned
+
+
+def _shadow_links(plan: Plan, layout: Layout, driver_dir: str) -> Iterator[Link]:
+    """The host's files in the place of those that PATH or LD_LIBRARY_PATH would find first."""
+    for shadow in layout.shadows:
+        for file in plan.view.files:
+            fits = shadow.flags == file.cache_flags or (
+                shadow.flags is None and file.path.startswith("lib/")
+            )
+            if file.path == f"bin/{shadow.name}" or (shadow.name in file.names and fits):
+                # Whoever puts a newer compat directory that can work on the path means it.
+                if not ("compute" in file.capabilities and _can_work(plan, shadow.compat)):
+                    yield Link(shadow.path, _inside(driver_dir, file), file.source)
+                break
+
+
+def _text_files(plan: Plan, layout: Layout, directories: list[str]) -> list[TextFile]:
+    if layout.is_musl:
+        earlier = (f"{DRIVER_DIR}/", f"{SCRATCH_DIR}/", COMPAT_DIR)
+        kept = [directory for directory in layout.musl_path if not directory.startswith(earlier)]
+        files = [TextFile(MUSL_PATH_FILE, "\n".join([*directories, *kept, ""]))]
+    else:
+        files = [TextFile(LOADER_CONF, "\n".join([*directories, ""]))]
+    if "graphics" in plan.capabilities:
+        files.append(TextFile(PROFILE, _application_profile(plan)))
+    return files
 
 
 def uses_cuda_compat(plan: Plan, layout: Layout) -> bool:
     """The image's libcuda wins only where it is newer than the host's, and can work."""
-    compat = layout.compat
-    if not compat or "compute" not in plan.capabilities or "cuda-compat" in plan.without:
+    wanted = "compute" in plan.capabilities and "cuda-compat" not in plan.without
+    return wanted and _can_work(plan, layout.compat)
+
+
+def _can_work(plan: Plan, compat: CudaCompat | None) -> bool:
+    if not compat:
         return False
     theirs, ours = parse_version(compat.version), parse_version(plan.version)
     if not theirs or not ours or not any(name == "libcuda.so.1" for name, _ in compat.libraries):

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from hook.oci import Spec
 
 FEATURES = ("gds", "mofed", "gdrcopy", "nvswitch")
+MAX_SEARCH_DIRECTORIES = 32
 
 
 class Request(Record):
@@ -31,6 +32,9 @@ class Request(Record):
     # Any of "persistenced", "fabricmanager", "firmware", "nodes", "cuda-compat".
     without: Sequence[str] = ()
     on_unavailable: str = "fail"
+    # The directories of its PATH and LD_LIBRARY_PATH, where a file could hide the driver's.
+    program_path: Sequence[str] = ()
+    library_path: Sequence[str] = ()
 
 
 def from_spec(spec: Spec, config: Config, every_capability: bool = False) -> Request | None:
@@ -55,7 +59,15 @@ def from_spec(spec: Spec, config: Config, every_capability: bool = False) -> Req
         tuple(name for name in FEATURES if env.get(f"NVIDIA_{name.upper()}") == "enabled"),
         ("cuda-compat",) if no_compat else (),
         _on_unavailable(env, config),
+        _directories(env.get("PATH", "")),
+        _directories(env.get("LD_LIBRARY_PATH", "").replace(";", ":")),
     )
+
+
+def _directories(value: str) -> tuple[str, ...]:
+    listed = value.split(":", MAX_SEARCH_DIRECTORIES)[:MAX_SEARCH_DIRECTORIES]
+    usable = (one for one in listed if one[:1] == "/" and len(one) < 4096 and one.isprintable())
+    return tuple(dict.fromkeys(one.rstrip("/") for one in usable))
 
 
 def is_driver_installer(spec: Spec) -> bool:

@@ -8,7 +8,7 @@ import tempfile
 from hook import request
 from hook.config import Config
 from hook.errors import GpuhookError, describe
-from hook.image import layout, ldcache
+from hook.image import compat, ldcache
 from hook.image.elf import Elf
 from hook.oci import Spec
 from hook.request import requirements
@@ -54,7 +54,7 @@ def opened(data):
 
 def elf(data):
     with opened(data) as fd:
-        for read in (Elf.soname, Elf.notes, Elf.cache_flags, layout.supported_branches):
+        for read in (Elf.soname, Elf.notes, Elf.cache_flags, compat.supported_branches):
             try:
                 found = read(Elf(fd))
             except ValueError:

@@ -8,8 +8,8 @@ from elftools.elf.elffile import ELFFile
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hook.image.compat import supported_branches
 from hook.image.elf import Elf
-from hook.image.layout import supported_branches
 from tests.fuzz.samples import compat_note, library
 from tests.fuzz.targets import opened
 

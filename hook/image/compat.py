@@ -1,0 +1,55 @@
+"""An image's own libcuda, meant for hosts with an older driver."""
+
+from __future__ import annotations
+
+from hook import jsonio
+from hook.image.elf import Elf
+from hook.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from hook.image.root import Image
+
+_MAX_FILES = 64
+
+
+class CudaCompat(Record):
+    version: str
+    # The driver branches that it says it works on. None if it does not say.
+    branches: Sequence[int] | None
+    # The soname and ld.so.cache flags of each library beside it.
+    libraries: Sequence[tuple[str, int]]
+
+
+def read_compat(image: Image, directory: str) -> CudaCompat | None:
+    names = image.names(directory, _MAX_FILES)
+    libcudas = [name for name in names if name.startswith("libcuda.so.") and name.count(".") > 2]
+    if len(libcudas) != 1:
+        return None
+    libraries = []
+    branches = None
+    for name in names:
+        try:
+            with image.open_file(f"{directory}/{name}") as fd:
+                elf = Elf(fd)
+                if elf.soname() == name and (flags := elf.cache_flags()):
+                    libraries.append((name, flags))
+                if name == libcudas[0]:
+                    branches = supported_branches(elf)
+        except (OSError, ValueError):
+            continue
+    return CudaCompat(libcudas[0].removeprefix("libcuda.so."), branches, tuple(libraries))
+
+
+def supported_branches(elf: Elf) -> list[int] | None:
+    for owner, _, content in elf.notes():
+        if owner == b"NVIDIA Corporation" and content.startswith(b"{"):
+            try:
+                branches = jsonio.loads(content.rstrip(b"\0")).get("Driver")
+            except (ValueError, ImportError):  # Wording the error takes an import.
+                return []
+            listed = branches if isinstance(branches, list) else []
+            return [branch for branch in listed if type(branch) is int]
+    return None
