@@ -46,7 +46,13 @@ def run_dir() -> str:
     if not is_rootless():
         return SYSTEM_RUN_DIR
     session = os.environ.get("XDG_RUNTIME_DIR", "")
-    return f"{session}/gpuhook" if session.startswith("/") else SYSTEM_RUN_DIR
+    if not session.startswith("/"):
+        # A hook's env is the same for all users. In an engine's namespace, root is the user.
+        user = os.geteuid() or int(files.read_text("/proc/self/uid_map").split()[1])
+        session = f"/run/user/{user}"
+        if not os.access(session, os.W_OK):
+            return SYSTEM_RUN_DIR
+    return f"{session}/gpuhook"
 
 
 def writable(directory: str) -> bool:

@@ -12,7 +12,7 @@ from hook.config import Config
 from hook.config.settings import CAPABILITIES
 from hook.containers.discovery import Container
 from hook.driver.nodes import Node
-from hook.image.root import Root
+from hook.image.confined import Root
 from hook.oci import Spec
 from hook.request import Request, capabilities, devices
 

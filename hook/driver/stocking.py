@@ -15,11 +15,11 @@ from hook.driver import pruning, store
 from hook.driver.discovery import Search
 from hook.driver.store import DriverFile, Libraries, View
 from hook.errors import UnavailableError, describe
-from hook.image.root import Root
+from hook.image.confined import Root
+from hook.linux import selinux
 from hook.record import plain
 
 _TEMPORARY = ".incoming"
-_SELINUX_LABEL = b"system_u:object_r:container_ro_file_t:s0"
 
 
 def restock(
@@ -215,7 +215,7 @@ def _bring(source: str, target: str, home: str, may_link: bool) -> None:
         shutil.copyfile(source, temporary)
         os.chmod(temporary, 0o755 if status.st_mode & stat.S_IXUSR else 0o644)
         os.utime(temporary, ns=(status.st_atime_ns, status.st_mtime_ns))
-        _label(temporary)
+        selinux.share(temporary)
         with files.Descriptor(os.open(temporary, os.O_RDONLY)) as fd:
             os.fsync(fd)  # After an upgrade and a power cut, there is no other copy.
     os.rename(temporary, target)
@@ -240,7 +240,7 @@ def _make_view(libraries: Libraries, capabilities: Sequence[str]) -> None:
         for alias in reversed(file.names):
             if alias != name and not os.path.exists(f"{folder}/{alias}"):
                 os.symlink(name, temporary)
-                _label(temporary)
+                selinux.share(temporary)
                 os.rename(temporary, f"{folder}/{alias}")
 
 
@@ -248,11 +248,4 @@ def _make_directories(path: str) -> None:
     if not os.path.isdir(path):
         _make_directories(os.path.dirname(path))
         os.mkdir(path, 0o755)
-        _label(path)
-
-
-def _label(path: str) -> None:
-    """Under SELinux, a container may not use what is labelled as /var/lib."""
-    if os.path.exists("/sys/fs/selinux/enforce"):
-        with suppress(OSError):
-            os.setxattr(path, "security.selinux", _SELINUX_LABEL, follow_symlinks=False)
+        selinux.share(path)

@@ -11,7 +11,7 @@ from tests.lab.host import Host
 from tests.lab.spec import cgroup_version
 
 SCENES = ("ratios", "footprint", "cold", "growth", "parts")
-PARTS = "image-400,image-4000,driver-550-graphics"
+PARTS = ("image-400", "image-4000", "driver-550-graphics")
 
 
 def main():
@@ -32,7 +32,7 @@ def main():
     if options.rounds < 4:
         parser.error("quartiles need at least 4 rounds")
     if not current_lab():
-        lab = ["-m", "tests.lab", "run", options.lab, "--parts", PARTS, "--"]
+        lab = ["-m", "tests.lab", "run", options.lab, "--parts", *PARTS, "--"]
         os.execv(
             sys.executable,
             [sys.executable, *lab, sys.executable, "-m", "tests.bench", *sys.argv[1:]],

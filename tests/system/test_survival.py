@@ -24,6 +24,14 @@ ROW_NAMES = {
 shares = itertools.cycle((512, 1024))
 
 
+@pytest.fixture(scope="module")
+def host(shared_host):
+    """One host for all cells: in a guest, building the store again costs more than a cell."""
+    shared_host.reset()
+    with shared_host.cleanups:
+        yield shared_host
+
+
 def documented(runtime, systemd):
     """By way and event: "holds", "lost" or "refused"."""
     key = f"| {ROW_NAMES[runtime]} | v{cgroup_version()} | {'systemd' if systemd else 'cgroupfs'} |"

@@ -6,14 +6,13 @@ import click
 
 from hook import oci, pipeline, places, request
 from hook.apply import note
+from hook.apply.image import edits_for
 from hook.cli import output, plans
 from hook.cli.running import settings
 from hook.config import Config
 from hook.errors import UnavailableError
-from hook.image import layout
 from hook.image.root import Image
 from hook.plan import Plan
-from hook.plan.image import plan_image
 
 
 @click.command("explain")
@@ -36,7 +35,7 @@ def command(bundle: str, shim: bool, as_json: bool) -> None:
             output.print_line(f"The container would be left untouched: {reason}.")
         return
     with Image(spec.rootfs()) as image:
-        edits = plan_image(plan, layout.inspect(image))
+        edits = edits_for(plan, image)
     if as_json:
         output.print_json({"plan": plans.as_document(plan, edits), "reason": None})
     else:
