@@ -13,7 +13,7 @@ import yaml
 from lightkube import ConfigError as KubeConfigError
 from lightkube import KubeConfig, SingleConfig
 from lightkube.config.client_adapter import ConnectionParams
-from lightkube.config.models import User
+from lightkube.config.models import Cluster, User
 
 from hook import __version__, files
 from hook.errors import ConfigError, describe
@@ -28,7 +28,9 @@ def connect() -> httpx2.Client:
     source = f"KUBECONFIG ({':'.join(paths)})" if paths else "the pod's service account"
     try:
         config = _from_files(paths) if paths else _from_pod()
-        if httpx2.URL(config.cluster.server).scheme not in ("http", "https"):
+        # With no address, lightkube would try port 8080 of this machine.
+        server = config.cluster.server
+        if server == Cluster().server or httpx2.URL(server).scheme not in ("http", "https"):
             raise ValueError("the server's address must begin with https://")
         options = ConnectionParams().httpx_params(config._replace(user=config.user or User()))
         # Go accepts the certificates of older clusters, which lack what Python 3.13 insists on.

@@ -66,7 +66,7 @@ spec:
               {{- end }}
               port: metrics
               path: /healthz
-            periodSeconds: 10
+            periodSeconds: 3
             timeoutSeconds: 5
           terminationMessagePolicy: FallbackToLogsOnError
           resources: {{- toYaml .Values.resources | nindent 12 }}

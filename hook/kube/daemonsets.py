@@ -1,0 +1,61 @@
+"""What `helm uninstall` needs to know of the chart's DaemonSets."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from hook.kube.api import Api, Call, Json, KubeError, Refusal
+
+POLL_SECONDS = 1.0
+
+
+def find(api: Api, namespace: str, name: str, deadline: float) -> Json | None:
+    """None if it is gone or going."""
+    try:
+        found = api.send(Call("get", "daemonsets", name, namespace, group="apis/apps/v1"), deadline)
+    except Refusal as refusal:
+        if refusal.code == 404:
+            return None
+        raise
+    return None if "deletionTimestamp" in found["metadata"] else found
+
+
+def wait_until_ready(
+    api: Api, namespace: str, name: str, timeout: float, report: Callable[[str], None]
+) -> None:
+    deadline = time.monotonic() + timeout
+    shown = ""
+    while True:
+        daemonset = find(api, namespace, name, deadline)
+        if daemonset is None:
+            raise KubeError(f"there is no DaemonSet {namespace}/{name}; check its name")
+        status = daemonset["status"]
+        ready, wanted = status["numberReady"], status["desiredNumberScheduled"]
+        if status.get("observedGeneration") == daemonset["metadata"]["generation"]:
+            progress = f"{ready} of {wanted} nodes are done"
+            if progress != shown:
+                report(shown := progress)
+            if ready >= wanted:
+                return
+        if time.monotonic() >= deadline:
+            nodes = ", ".join(_unready_nodes(api, daemonset, deadline)) or "some nodes"
+            raise KubeError(
+                f"gpuhook is still on {nodes} after {timeout:g} s; see the logs of the DaemonSet "
+                f"{namespace}/{name}, or run `gpuhook node uninstall` there"
+            )
+        time.sleep(POLL_SECONDS)
+
+
+def _unready_nodes(api: Api, daemonset: Json, deadline: float) -> list[str]:
+    labels = daemonset["spec"]["selector"]["matchLabels"]
+    query = {"labelSelector": ",".join(f"{key}={value}" for key, value in labels.items())}
+    call = Call("list", "pods", namespace=daemonset["metadata"]["namespace"], query=query)
+    return sorted(
+        pod["spec"].get("nodeName") or f"the node of pod {pod['metadata']['name']}"
+        for pod in api.send(call, deadline)["items"]
+        if not any(
+            (condition["type"], condition["status"]) == ("Ready", "True")
+            for condition in pod["status"].get("conditions", [])
+        )
+    )

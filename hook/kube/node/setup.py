@@ -1,0 +1,103 @@
+"""Putting gpuhook on the node and taking it off. This runs on the node, from the node's copy."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from hook import files, places
+from hook.config import Config
+from hook.errors import GpuhookError
+from hook.kube.node import chart_config, usage
+from hook.kube.node.bundles import Bundles
+
+LOCK = f"{places.SYSTEM_RUN_DIR}/node.lock"
+REMOVAL_AT_BOOT = "/etc/tmpfiles.d/gpuhook-removed.conf"
+
+
+class NodeError(GpuhookError):
+    stage = "node"
+
+
+def take_turn(report: Callable[[str], None]) -> None:
+    """One of the chart's pods at a time. The turn lasts through an exec, until the process ends."""
+    files.make_directories(places.SYSTEM_RUN_DIR)
+    try:
+        lock = files.lock(LOCK, wait=False)
+    except BlockingIOError:
+        report("waiting for the other gpuhook pod on this node to end")
+        lock = files.lock(LOCK)
+    os.set_inheritable(lock, True)
+
+
+def install(
+    bundles: Bundles, bundle: Path, options: Sequence[str], report: Callable[[str], None]
+) -> None:
+    with _undisturbed():
+        chart_config.apply(os.environ.pop(chart_config.VARIABLE, ""))
+        files.remove(REMOVAL_AT_BOOT)
+        with bundles.lock():
+            changed = bundles.switch_to(bundle)
+        report(f"{bundles.current} is {'now' if changed else 'already'} {bundle.name}")
+        _run(bundle, "install", *options)
+    with bundles.lock():
+        for name in bundles.prune(itertools.chain(usage.programs(), usage.container_records())):
+            report(f"removed the unused bundle {name}")
+
+
+def uninstall(
+    bundles: Bundles, bundle: Path, ready_file: str, report: Callable[[str], None]
+) -> None:
+    with _undisturbed():
+        if ready_file:
+            files.remove(ready_file)
+        # One set elsewhere may share its directory with other things, and is its owner's to remove.
+        store = Config().store
+        _run(bundle, "uninstall")
+        chart_config.apply("")
+        if any(map(bundles.is_called_by, usage.container_records())):
+            _remove_at_boot([*map(str, bundles.paths()), store])
+            report(
+                f"running containers still need {bundles.directory} in order to stop, so it stays "
+                "until the next boot"
+            )
+            return
+        shutil.rmtree(store, ignore_errors=True)
+        with bundles.lock():
+            bundles.remove()
+        files.remove(REMOVAL_AT_BOOT)
+        report(f"removed gpuhook from {bundles.directory}")
+
+
+def _remove_at_boot(paths: Sequence[str]) -> None:
+    lines = [f'R! "{path}"\n' for path in (*paths, REMOVAL_AT_BOOT)]
+    files.make_directories(os.path.dirname(REMOVAL_AT_BOOT))
+    files.write_atomic(REMOVAL_AT_BOOT, "".join(lines).encode(), durable=True)
+
+
+def _run(bundle: Path, *arguments: str) -> None:
+    # In a session of its own, a signal for the pod's process group does not reach it.
+    command = [str(bundle / "bin/gpuhook"), *arguments]
+    if subprocess.run(
+        command, stdin=subprocess.DEVNULL, start_new_session=True, check=False
+    ).returncode:
+        raise NodeError(f"`gpuhook {arguments[0]}` failed; mend what it names above")
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """SIGTERM takes effect after the block: an engine must not be left half restarted."""
+    received: list[int] = []
+    previous = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if received:
+        signal.raise_signal(signal.SIGTERM)

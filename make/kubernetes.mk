@@ -1,0 +1,20 @@
+IMAGE := dist/gpuhook-image.tar
+KUBERNETES_TESTS := $(wildcard tests/system/test_kubernetes_*.py) tests/system/test_watch.py
+
+.PHONY: image test-kubernetes bench-watch
+
+image: $(IMAGE) ## Build dist/gpuhook-image.tar, the image for the Helm chart
+
+$(IMAGE): $(BUNDLE) packaging/image/build.py
+	$(PYTHON) -B packaging/image/build.py dist/gpuhook $(TOOLCHAIN)/$(ARCH)-conda-linux-gnu/sysroot $@
+
+test-system: $(IMAGE)
+
+test-kubernetes: $(IMAGE) ## Run every Kubernetes scene, with the slow ones in a QEMU guest (as root)
+	$(PYTHON) -m tests.lab setup
+	$(PYTHON) -m tests.lab test $(KUBERNETES_TESTS)
+	$(PYTHON) -m tests.lab run v2 --parts guest kernel-module driver-535 kubernetes containerd -- \
+		$(PYTHON) -m tests.lab.kube_guest $(KUBERNETES_TESTS)
+
+bench-watch: $(BUNDLE) ## Measure the memory and CPU of an idle `gpuhook watch` (as root)
+	$(PYTHON) -m tests.lab run v2 -- $(PYTHON) -m tests.lab.kube_watch
