@@ -47,7 +47,8 @@ def supported_branches(elf: Elf) -> list[int] | None:
     for owner, _, content in elf.notes():
         if owner == b"NVIDIA Corporation" and content.startswith(b"{"):
             try:
-                branches = jsonio.loads(content.rstrip(b"\0")).get("Driver")
+                # NVIDIA's libraries say "driver", and its toolkit takes any case.
+                branches = jsonio.loads(content.rstrip(b"\0").lower()).get("driver")
             except (ValueError, ImportError):  # Wording the error takes an import.
                 return []
             listed = branches if isinstance(branches, list) else []

@@ -56,7 +56,7 @@ def library(soname, bits=64, note=None):
 
 
 def compat_note(branches):
-    return json.dumps({"Format": 1, "CUDA Version": "12.9", "Driver": branches, "Device": [1, 2]})
+    return json.dumps({"format": 1, "CUDA version": "12.9", "driver": branches, "device": [1, 2]})
 
 
 def seeds():

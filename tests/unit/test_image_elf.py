@@ -52,10 +52,11 @@ def test_either_word_size(soname, bits, note):
         (compat_note([535, 550]), [535, 550]),
         (compat_note([True, "550", 535]), [535]),
         (compat_note("550"), []),
+        ('{"Driver": [550]}', [550]),
         ('{"Driver": [550', []),
         ('{"a":' * 5000, []),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_the_forward_compatibility_note(note, branches):
     with opened(library("libcuda.so.1", note=note)) as fd:
