@@ -77,8 +77,9 @@ def apply(plan: Plan, spec: Spec, config: Config, systemd: bool) -> None:
 
 def _can_do_without_hook(plan: Plan) -> bool:
     """Only the bundle has a cheap hook for /proc. And a runtime opens a mount's source by name,
-    which will not do for a writable one in /tmp: its owner could swap it for a link."""
-    return places.is_bundle() and not any(mount.writable for mount in plan.mounts)
+    which as root will not do for a writable one in /tmp: its owner could swap it for a link."""
+    is_open_to_swaps = any(mount.writable for mount in plan.mounts) and not places.is_rootless()
+    return places.is_bundle() and not is_open_to_swaps
 
 
 def _edit_root(plan: Plan, spec: Spec) -> list[Mount] | None:

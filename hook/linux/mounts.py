@@ -34,6 +34,9 @@ def bind(source: int, parent: int, name: str, flags: int) -> None:
         if descriptors.identity(os.fstat(mounted)) != descriptors.identity(os.fstat(source)):
             raise OSError(errno.EBUSY, "it was replaced while it was being mounted", name)
         restrict(mounted, flags)
+        if stat.S_ISDIR(os.fstat(mounted).st_mode):
+            # It may be a peer of the host's mount, which would then show whatever is mounted in it.
+            stop_propagation(mounted)
 
 
 def bind_as_it_is(source: int, target: int, recursive: bool) -> None:

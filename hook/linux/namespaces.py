@@ -91,8 +91,15 @@ class MountNamespace:
         sys.meta_path = self._finders
 
     def _join(self, name: str, kind: int) -> None:
-        with Descriptor(os.open(f"/proc/{self._pid}/ns/{name}", os.O_RDONLY)) as fd:
-            syscalls.setns(fd, kind)
+        try:
+            with Descriptor(os.open(f"/proc/{self._pid}/ns/{name}", os.O_RDONLY)) as fd:
+                syscalls.setns(fd, kind)
+        except PermissionError:
+            # crun closes its process to its own user, unless an engine's namespace is around both.
+            raise ContainerError(
+                f"this user may not enter the namespaces of process {self._pid}; "
+                "start the container with Podman, with runc, or through gpuhook-runtime"
+            ) from None
 
     def claim(self, root: int) -> set[str]:
         """The ids of the mounts under `root` that are the container's alone, such as its /dev.

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.fuzz.samples import library
 from tests.lab import gpus, parts, system
 from tests.lab.base import SYSTEM_PATH, run, write
 from tests.lab.spec import bind
@@ -366,6 +367,31 @@ def test_a_driver_root_with_the_nodes_still_in_dev(host, gpu):
     assert container.report().allowed_minors == {host.gpus[0].minor}
     assert_loaders_open_the_driver(container, host.version)
     output(container, f"test -s /lib/firmware/nvidia/{host.version}/gsp_ga10x.bin")
+
+
+@both_ways
+def test_nodes_under_a_root_of_their_own(host, gpu):
+    host.remove_nodes()
+    minor = host.gpus[0].minor
+    host.make_node(host.scratch / f"dev/nvidia{minor}", gpus.NVIDIA_MAJOR, minor, 0o606)
+    host.write_config(f'[gpuhook]\ndev-root = "{host.scratch}"')
+    report = gpu.report()
+    assert report.allowed_minors == {minor}
+    assert report["nodes"][f"/dev/nvidia{minor}"]["mode"] == 0o606
+
+
+@every_way
+def test_egl_platforms_with_versions_of_their_own(host, gpu):
+    soname = "libnvidia-egl-wayland.so.1"
+    platform = "/usr/share/egl/egl_external_platform.d/10_nvidia_wayland.json"
+    host.cleanups.callback(write(platform, "{}").unlink)
+    for version in ("1.10", "1.19"):
+        path = write(f"{LIB}/{soname}.{version}", library(soname) + version.encode())
+        try:
+            script = f"test -s {platform}; tail -c 4 {LIB}/{soname}"
+            assert output(gpu.make(env=EVERY_CAPABILITY), script) == version
+        finally:
+            path.unlink()
 
 
 @both_ways

@@ -285,6 +285,17 @@ def test_no_mount_comes_from_the_image_and_nothing_of_ours_stays(host, gpu, cana
     wait_for(lambda: not product_processes(), "our processes to end")
 
 
+@both_ways
+def test_no_mount_reaches_the_host_from_a_shared_root(host, gpu):
+    """With no store, each file is mounted inside a directory that is bound from the host."""
+    host.write_config('[gpuhook]\nstore = "/proc/nowhere"')
+    container = gpu.make()
+    container.spec["linux"]["rootfsPropagation"] = "rshared"
+    before = system.mount_points()
+    assert container.start().report().cuda_version == host.driver.cuda_version
+    assert system.mount_points() == before
+
+
 @every_way
 def test_the_hosts_files_cannot_be_changed_from_inside(host, gpu):
     container = gpu.make()

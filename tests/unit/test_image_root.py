@@ -92,6 +92,19 @@ def test_a_write_lands_inside_the_root_or_fails(tmp_path_factory, tree, path, ha
     assert not list(top.rglob(".gpuhook-*"))
 
 
+@settings(max_examples=150)
+@given(TREES, PATHS)
+def test_resolve_foretells_where_a_directory_is_made(tmp_path_factory, tree, path):
+    top = plant(tmp_path_factory.mktemp("tree"), tree)
+    with Image(str(top)) as image:
+        try:
+            foretold = image.resolve(path)
+            made = image.directory(f"/{path}")
+        except OSError:
+            return
+        assert os.readlink(f"/proc/self/fd/{made}") == f"{top}{foretold}".rstrip("/")
+
+
 def test_only_a_regular_file_within_the_limit_is_read(tmp_path):
     os.mkfifo(tmp_path / "fifo")
     with (tmp_path / "huge").open("wb") as huge:
