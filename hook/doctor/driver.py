@@ -98,7 +98,7 @@ def check_nvml(config: Config, seconds: float) -> Iterator[Finding]:
         message = f"it answered in {found.seconds:.2f} s"
         yield Finding("nvml", WARNING, message, remedy) if is_slow else Finding("nvml", OK, message)
         yield _persistence(found.gpus)
-    yield from _gpus(found.gpus)
+    yield from _gpus(found.gpus, found.source == inventory.NVML)
 
 
 def _not_persistent(gpus: Sequence[Gpu]) -> list[str]:
@@ -112,12 +112,14 @@ def _persistence(gpus: Sequence[Gpu]) -> Finding:
     return Finding("persistence", OK, "no GPU has it off")
 
 
-def _gpus(gpus: Sequence[Gpu]) -> Iterator[Finding]:
+def _gpus(gpus: Sequence[Gpu], from_nvml: bool) -> Iterator[Finding]:
     for gpu in gpus:
         if gpu.fault:
             remedy = f"`nvidia-smi --gpu-reset -i {gpu.bus_id or gpu.index}`, or else `reboot`"
             yield Finding("gpus", PROBLEM, f"{label(gpu)} {gpu.fault}", remedy)
     if not gpus:
         yield Finding("gpus", PROBLEM, "the driver has found no GPU", "lspci -k -d 10de:")
+    elif not from_nvml:
+        yield Finding("gpus", UNKNOWN, f"procfs lists {len(gpus)}, but cannot tell their health")
     elif not any(gpu.fault or kernel.is_off_the_bus(gpu.bus_id) for gpu in gpus):
         yield Finding("gpus", OK, f"{len(gpus)} found, with no fault")

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
 import select
-import sys
 import time
 from typing import Any
 
@@ -20,7 +18,9 @@ class Uevents:
     def __enter__(self) -> Uevents:
         self._socket: Any = None
         try:
-            self._socket = _socket_class()()
+            from pyroute2.netlink.uevent import UeventSocket
+
+            self._socket = UeventSocket()
             self._socket.bind(groups=_KERNEL_GROUP)
         except (OSError, ImportError) as error:
             log.event("info", "uevents", f"there are no uevents ({error}), so the driver is polled")
@@ -48,12 +48,3 @@ class Uevents:
             return any("nvidia" in str(event) for event in events)
         except (OSError, ValueError):
             return True  # Events were dropped, or one did not parse: it may have been ours.
-
-
-def _socket_class() -> Any:
-    """pyroute2's `__init__` imports all of it, with sqlite3 and unittest, so it is not run."""
-    if "pyroute2" not in sys.modules and (spec := importlib.util.find_spec("pyroute2")):
-        sys.modules["pyroute2"] = importlib.util.module_from_spec(spec)
-    from pyroute2.netlink.uevent import UeventSocket
-
-    return UeventSocket

@@ -29,9 +29,12 @@ POD = "0f0e6c1a-93a1-4b0e-8a57-1d2c3b4a5f60"
 
 
 @pytest.fixture
-def prepare(gpuhook):
+def prepare():
+    """Unable to unload: beneath the simulation is this machine's own kernel."""
+
     def call(version, *flags, status=0):
-        return answer(gpuhook("driver", "prepare", "--version", version, "--json", *flags), status)
+        command = ("setpriv", "--bounding-set=-sys_module", product_program("gpuhook"), "driver")
+        return answer(run(*command, "prepare", "--version", version, "--json", *flags), status)
 
     return call
 

@@ -1,6 +1,7 @@
 """Holders, unloading and uevents, against kernel modules with real reference counts."""
 
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -110,6 +111,23 @@ def test_starts_wait_out_a_real_load_and_leave_the_module_free(host, containers)
     wait_for(lambda: not named("gpuhook-survey"), "the surveyor to end")
     host.unload()
     assert not loaded()
+
+
+def test_a_reference_that_no_process_has_is_busy_too(host, gpuhook):
+    host.load()
+    sender, receiver = socket.socketpair()
+    with sender, receiver:
+        with open("/dev/nvidia0") as node:
+            socket.send_fds(sender, [b"in flight"], [node.fileno()])
+        busy = answer(gpuhook(*PREPARE, "--dry-run"), 4)
+    assert busy["message"].startswith("nvidia is in use, but by no process")
+
+
+def test_the_doctor_reads_the_kernels_own_log(gpuhook):
+    Path("/dev/kmsg").write_text("NVRM: Xid (PCI:0000:0a:00): 119, pid=7, Timeout from GSP\n")
+    findings = answer(gpuhook("doctor", "--json", "--timeout", NEVER), 1)["findings"]
+    [finding] = [it for it in findings if it["check"] == "kernel-log"]
+    assert finding["message"].startswith("Xid 119 (a GSP RPC timeout) on 0000:0a:00.0: 1,")
 
 
 def test_a_uevent_ends_the_wait_with_no_poll(host):
