@@ -7,16 +7,20 @@ import json
 import ssl
 import subprocess
 import time
+from pathlib import Path
 
 from tests.lab import parts, system
 from tests.lab.base import (
     CHECKOUT,
+    DEADLINE,
     STATE,
     SYSTEM_PATH,
     LabError,
     checked,
+    current_lab,
     require_lab,
     run,
+    sh,
     wait_for,
     write,
 )
@@ -29,7 +33,11 @@ SERVICES, SERVER = "127.0.0.0/24", "https://127.0.0.1:443"
 ADMIN_TOKEN = "lab-admin"
 HOME = STATE / "kube"
 # An emulated guest on a busy machine takes minutes over what takes seconds elsewhere.
-PATIENCE = 900
+PATIENCE = 900 if (current_lab() or "").startswith("vm-") else DEADLINE
+# Where the guest sees it. See kube_guest.py.
+BESIDE_THE_GUEST = Path("/var/tmp/lab-cluster-beside-the-guest")
+# Of the guest's two CPUs one is reserved, and the static CPU manager needs all of the other.
+GUEST_VALUES = {"eviction": {"force": True}, "resources": {"requests": {"cpu": "0"}}}
 CONTROLLERS = (
     "daemonset-controller,disruption-controller,garbage-collector-controller,job-controller,"
     "statefulset-controller,root-ca-certificate-publisher-controller"
@@ -103,8 +111,9 @@ class Cluster:
         system.remove(HOME)
         self.kubeconfig = write_kubeconfig(HOME / "admin.json", ADMIN_TOKEN)
         self.processes = {}
+        self.is_beside_guest = BESIDE_THE_GUEST.exists()
         try:
-            self._start(controllers, scheduler)
+            self._reach_out() if self.is_beside_guest else self._start(controllers, scheduler)
         except BaseException:
             self.stop()
             raise
@@ -119,6 +128,17 @@ class Cluster:
         for process in self.processes.values():
             process.kill()
             process.wait()
+
+    def _reach_out(self):
+        """Relay the guest's 127.0.0.1:443 to the one outside, which QEMU calls 10.0.2.2."""
+        sh("modprobe", "virtio_net")
+        sh("ip", "address", "replace", "10.0.2.15/24", "dev", "eth0")
+        sh("ip", "link", "set", "eth0", "up")
+        relay = ["/lib/systemd/systemd-socket-proxyd", "10.0.2.2:443"]
+        command = ["systemd-socket-activate", "--listen=127.0.0.1:443", *relay]
+        self.processes["relay"] = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+        self.processes["relay"].restarts = 0
+        self.wait_for(self._is_ready, "the API server beside the guest")
 
     def _start(self, controllers, scheduler):
         etcd = "http://127.0.0.1:2379"
@@ -138,6 +158,8 @@ class Cluster:
             "--authorization-mode=RBAC --allow-privileged --endpoint-reconciler-type=none",
             "--kubelet-preferred-address-types=InternalIP --enable-priority-and-fairness=false",
             "--disable-admission-plugins=TaintNodesByCondition",
+            # The cache waits for progress reports, which conda-forge's etcd is too old to send.
+            "--watch-cache=false",
             # Its start-up hooks give up after 30 s, which an emulated guest can overrun.
             restart=True,
         )
@@ -179,6 +201,8 @@ class Cluster:
                 self._spawn(name, *process.args[1:])
             return condition() or _nap()
 
+        # With pytest's -s, this shows where a slow scene is.
+        print(f"{time.strftime('%T')} waiting for {what}", flush=True)
         return wait_for(check, what, timeout)
 
     # The API, as the administrator unless a token is given.
@@ -218,10 +242,6 @@ class Cluster:
         """With no name, every object of the kind."""
         body = {"propagationPolicy": "Background", "gracePeriodSeconds": grace}
         self._must("DELETE", _path(kind, name, namespace), body, absent_ok=True)
-
-    def logs(self, pod, container, namespace="default"):
-        path = f"{_path('Pod', pod, namespace)}/log?container={container}"
-        return self._must("GET", path)
 
     def token(self, account, namespace=NAMESPACE):
         path = f"{_path('ServiceAccount', account, namespace)}/token"
@@ -263,7 +283,7 @@ class Cluster:
     def install_chart(self, **values):
         """Install or upgrade the release `gpuhook`."""
         chosen = write(HOME / "values.json", json.dumps(values))
-        return self.helm("upgrade", "--install", "gpuhook", CHART, "--values", chosen)
+        return self.helm("upgrade", "--install", "gpuhook", CHART, "--reset-values", "-f", chosen)
 
 
 def _nap():

@@ -13,11 +13,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+from hook import __version__
 from tests.lab import kube, parts, system
 from tests.lab.base import CHECKOUT, STATE, SYSTEM_PATH, LabError, require_lab, run, sh, write
 from tests.lab.containers import Counts, Report, image_root, runtime_program
 
 LAB_IMAGE = "localhost/lab:1"
+IMAGE_BUILDER = CHECKOUT / "packaging/image/build.py"
 GPUHOOK_ARCHIVE = CHECKOUT / "dist/gpuhook-image.tar"
 CONFIG = Path("/etc/containerd/config.toml")
 DATA = STATE / "node"
@@ -68,8 +70,10 @@ root = "{DATA}/containerd"
 """
 
 
-def image_builder():
-    return runpy.run_path(str(CHECKOUT / "packaging/image/build.py"))
+def build_image(bundle, archive, name=f"localhost/gpuhook:{__version__}"):
+    sysroot = Path(sys.base_prefix, "x86_64-conda-linux-gnu/sysroot")
+    sh(sys.executable, IMAGE_BUILDER, bundle, sysroot, archive, "--name", name)
+    return archive
 
 
 class Node:
@@ -88,7 +92,9 @@ class Node:
             "Cmd": ["sh", "-c", "trap exit TERM; sleep 864000 & wait"],
             "Env": ["PATH=/usr/bin"],
         }
-        archive = image_builder()["image_archive"](root, LAB_IMAGE, "amd64", settings)
+        archive = runpy.run_path(str(IMAGE_BUILDER))["image_archive"](
+            root, LAB_IMAGE, "amd64", settings
+        )
         self.import_image(write(DATA / "lab.tar", archive))
         if not GPUHOOK_ARCHIVE.exists():
             raise LabError(f"there is no {GPUHOOK_ARCHIVE}: run `make image`")
@@ -181,7 +187,9 @@ class Node:
     def power_off(self):
         """End the kubelet, containerd and every pod at once, with no word to the API server."""
         run("systemctl", "kill", "--signal=KILL", "kubelet", "containerd", "cri-containerd-*")
-        self.systemctl("stop", "kubelet", "containerd", "cri-containerd-*", "kubepods*")
+        self.systemctl("stop", "kubelet", "containerd")
+        # It fails over each unit that went away by itself meanwhile.
+        run("systemctl", "stop", "cri-containerd-*", "kubepods*", timeout=kube.PATIENCE)
 
     def boot(self):
         """Start again after `power_off`, with what a reboot clears from /run gone."""
@@ -226,6 +234,34 @@ class Node:
 
     def gpuhook_pod(self, other_than=None):
         return self.daemon("app.kubernetes.io/component=node", other_than=other_than)
+
+    def failed_prepare(self, name):
+        """The exit status and the output of a driver pod's init container that failed."""
+
+        def ended():
+            status = self.cluster.get("Pod", name, kube.NAMESPACE)["status"]
+            for container in status.get("initContainerStatuses", []):
+                return container["lastState"].get("terminated") or container["state"].get(
+                    "terminated"
+                )
+            return None
+
+        end = self.wait_for(ended, f"the init container of {name} to end")
+        return end["exitCode"], end.get("message", "")
+
+
+def driver_pod_spec(*options):
+    """A driver pod as docs/kubernetes.md has it, with an installer that only sleeps."""
+    prepare = {
+        "name": "prepare",
+        "image": f"localhost/gpuhook:{__version__}",
+        "args": ["node", "prepare", *options],
+        "env": [{"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
+        "securityContext": {"privileged": True},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    account = {"serviceAccountName": "gpuhook-driver", "automountServiceAccountToken": True}
+    return {**pod_spec(), **account, "hostPID": True, "initContainers": [prepare]}
 
 
 def pod_spec(*command, gpus=None, grace=5, **container):
@@ -284,10 +320,15 @@ class RunningPod:
         return self.cluster.kubectl("exec", "-n", self.namespace, self.name, "--", *command)
 
     def logs(self, container):
-        return self.cluster.logs(self.name, container, self.namespace)
+        """Of its latest run."""
+        directory = Path(f"/var/log/pods/{self.namespace}_{self.name}_{self.uid}/{container}")
+        latest = max(directory.glob("*.log"), key=lambda path: int(path.stem))
+        return "".join(line.split(" ", 3)[3] for line in latest.read_text().splitlines(True))
 
     def report(self):
-        return Report(json.loads(self.exec("probe", "report")))
+        runc = (runtime_program("runc"), "--root=/run/containerd/runc/k8s.io")
+        output = sh(*runc, "exec", self.container_id, "probe", "report", timeout=kube.PATIENCE)
+        return Report(json.loads(output))
 
     def counts(self, rounds=10):
         """Of `probe watch`, after that many more rounds."""

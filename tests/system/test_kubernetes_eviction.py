@@ -4,11 +4,13 @@ There is no kubelet here: a pod "holds the driver" for as long as the test says.
 """
 
 import json
+import os
 import re
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -17,7 +19,8 @@ from hook.kube import api, eviction
 from hook.kube.cordon import ANNOTATION, PAUSED
 from hook.kube.eviction import Eviction
 from tests.lab import kube
-from tests.lab.base import CHECKOUT, DEADLINE
+from tests.lab.base import CHECKOUT, DEADLINE, sh
+from tests.lab.containers import product_program
 from tests.lab.kube import NODE
 from tests.lab.kube_faults import FaultyApi
 from tests.lab.kube_node import pod_spec
@@ -446,3 +449,97 @@ def test_bad_credentials_and_names(scene, monkeypatch):
     del document["clusters"][0]["cluster"]["certificate-authority"]
     scene.kubeconfig.write_text(json.dumps(document))
     assert "cannot trust the API server" in scene.fails()
+
+
+# The same through the bundle. No scene lets go of the simulated module, which cannot be unloaded.
+
+OTHER_VERSION = "570.1.2"
+# The kernel here is the machine's own.
+NO_UNLOADING = ("/usr/bin/setpriv", "--bounding-set", "-sys_module")
+
+
+@pytest.fixture
+def prepare(host, scene):
+    """Makes the driver a driver container's, and returns a function that starts the command."""
+    host.uninstall()
+    host.install(root="/run/nvidia/driver")
+
+    def start(version, *options):
+        command = ["driver", "prepare", "--evict", "--json", f"--version={version}", *options]
+        return subprocess.Popen(
+            [*NO_UNLOADING, product_program("gpuhook"), *command],
+            env={"NODE_NAME": NODE, "KUBECONFIG": scene.kubeconfig},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    return start
+
+
+def finish(process):
+    output, complaints = process.communicate(timeout=DEADLINE)
+    return process.returncode, json.loads(output), complaints
+
+
+def hold_the_driver(host, scene):
+    """A process with a device of the driver's open, in the cgroup of the pod default/holder."""
+    # The simulated driver's nodes cannot be opened, so it is lent the major of /dev/ptmx.
+    devices = Path("/proc/devices")
+    devices.write_text(devices.read_text().replace("\n", "\n  5 nvidia-nvswitch0\n", 1))
+    uid = scene.pod("holder")
+    cgroup = Path(f"/sys/fs/cgroup/kubepods/pod{uid}")
+    cgroup.mkdir(parents=True)
+    host.cleanups.callback(cgroup.rmdir)
+    node = os.open("/dev/ptmx", os.O_RDONLY | os.O_NOCTTY)
+    process = host.cleanups.enter_context(subprocess.Popen(["sleep", "86400"], pass_fds=[node]))
+    host.cleanups.callback(process.kill)
+    os.close(node)
+    (cgroup / "cgroup.procs").write_text(str(process.pid))
+    holders = json.loads(sh(product_program("gpuhook"), "driver", "holders", "--json"))
+    assert [holder["pod"] for holder in holders["processes"]] == [uid]
+
+
+@pytest.mark.parametrize("is_up", [True, False], ids=["up", "down"])
+@pytest.mark.parametrize(("verdict", "status"), [("reuse", 0), ("install", 0), ("host-managed", 3)])
+def test_a_verdict_that_needs_no_eviction(host, scene, prepare, verdict, status, is_up):
+    hold_the_driver(host, scene)
+    version = host.version if verdict == "reuse" else OTHER_VERSION
+    if verdict == "install":
+        host.unload()
+    elif verdict == "host-managed":
+        host.install()
+    proxy = scene.through_proxy()
+    if not is_up:
+        proxy.go_down()
+    found, result, complaints = finish(prepare(version, "--force"))
+    assert (found, result["verdict"]) == (status, verdict)
+    assert [line for _, line in proxy.seen if not line.startswith("GET /api/v1/nodes/")] == []
+    assert is_up or "could not look for a cordon" in complaints
+    assert scene.untouched() == {"holder"}
+
+
+@pytest.mark.parametrize(
+    ("code", "words"), [(403, 'grant the verb "create"'), (429, "answered 429"), (503, "503")]
+)
+def test_the_command_says_why_the_server_stopped_it(host, scene, prepare, code, words):
+    hold_the_driver(host, scene)
+    # Longer than the timeout, which then need not be waited out.
+    refusal = (code, {"Retry-After": 10 * DEADLINE})
+    scene.through_proxy().add("/eviction", lambda request: request.refuse(*refusal))
+    status, result, complaints = finish(prepare(OTHER_VERSION, f"--timeout={DEADLINE}"))
+    assert (status, result["verdict"]) == (4, "busy")
+    assert words in result["message"]
+    assert f"uncordoned node {NODE}" in complaints
+    assert scene.is_clean()
+
+
+def test_the_command_lifts_its_cordon_on_sigterm(host, scene, prepare):
+    hold_the_driver(host, scene)
+    process = prepare(OTHER_VERSION)
+    assert any("waiting for pod default/holder" in line for line in process.stderr)
+    assert scene.cluster.is_cordoned()
+    process.terminate()
+    status, result, _ = finish(process)
+    assert status == 4 and "stopped by SIGTERM" in result["message"]
+    assert scene.is_clean()
