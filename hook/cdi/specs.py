@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from hook import files
 from hook.errors import quote
 
 SIZE_LIMIT = 4 * files.MIB
+_NAME = re.compile(r"[A-Za-z0-9]([\w.:-]*[A-Za-z0-9])?", re.ASCII)
 
 
 @dataclass
@@ -75,8 +77,8 @@ def summarise(data: bytes) -> Summary:
     if not isinstance(kind, str) or "/" not in kind or not spec.get("cdiVersion"):
         raise ValueError("it needs a cdiVersion, and a kind like vendor.com/class")
     names = [device.get("name") for device in _tables(spec, "devices")]
-    if not names or not all(name and isinstance(name, str) for name in names):
-        raise ValueError("it needs devices, each with a name")
+    if not names or not all(isinstance(name, str) and _NAME.fullmatch(name) for name in names):
+        raise ValueError("it needs devices, each with a name of letters, digits and _-.:")
     if len({*names}) < len(names):
         raise ValueError("it has one device name twice")
     edits = spec.get("containerEdits")

@@ -159,7 +159,7 @@ class Containerd(Engine):
             if self.config_file:
                 is_meant = same_file(path, self.config_file)
             else:
-                is_meant = not _GENERATED.search(path)
+                is_meant = not _GENERATED.search(f"{path} {process.program}")
             if is_meant and not {"config", "oci-hook", "publish"} & {*process.args}:
                 return process
         return None

@@ -43,6 +43,11 @@ class Process:
     def program(self) -> str:
         return os.path.realpath(f"/proc/{self.pid}/exe").removesuffix(" (deleted)")
 
+    def could_find(self, program: str) -> bool:
+        """Whether a program of that name was on PATH when this process started."""
+        paths = places.find_programs(program)
+        return any(os.lstat(path).st_ctime < self.started_at for path in paths)
+
     def flags(self, *names: str) -> list[str]:
         """Each value given for a flag, as `--name=value` or `--name value`."""
         values = []

@@ -62,7 +62,8 @@ class Docker(Engine):
                         f"dockerd runs with {flag}, and would not start again with {key} in "
                         f"{self.config_file} too; move the flag's value into that file"
                     )
-            self.must_restart = not had_cdi or not (had_runtime or _saw_hook(process))
+            # For `--gpus`, dockerd looks for the hook only when it starts.
+            self.must_restart = not had_cdi or not (had_runtime or process.could_find(_HOOK))
         return [Edit.of(document, RUNTIMES)]
 
     def config_problem(self, options: Options | None) -> str:
@@ -126,11 +127,6 @@ class Docker(Engine):
 
 def _file_of(process: Process) -> str:
     return process.path_flag("--config-file", default=DEFAULT_FILE)
-
-
-def _saw_hook(process: Process) -> bool:
-    """Whether `--gpus` works: dockerd looks for the hook only when it starts."""
-    return any(os.lstat(path).st_ctime < process.started_at for path in places.find_programs(_HOOK))
 
 
 def _is_in_force(table: dict[str, Any], info: dict[str, Any] | None) -> bool:

@@ -9,12 +9,24 @@ from pathlib import Path
 import pytest
 
 from tests.lab import parts, system
-from tests.lab.base import STATE, SYSTEM_PATH, checked, require_lab, run, sh, wait_for, write
+from tests.lab.base import (
+    BUNDLE,
+    CACHE,
+    STATE,
+    SYSTEM_PATH,
+    checked,
+    require_lab,
+    run,
+    sh,
+    wait_for,
+    write,
+)
 from tests.lab.containers import Report, image_root, runtime_program
 
 IMAGE = "localhost/lab:latest"
 DAEMON_JSON = Path("/etc/docker/daemon.json")
 CONTAINERD_TOML = Path("/etc/containerd/config.toml")
+NOBODY = 65534
 UNITS = Path("/etc/systemd/system")
 PARTS = {
     "old": {
@@ -216,6 +228,25 @@ class Engines:
 
     def podman_run(self, *flags, args=("probe", "report")):
         return self.podman("run", "--network=none", "--pull=never", *flags, IMAGE, *args)
+
+    def rootless_podman_run(self, *flags):
+        """As `nobody`, who has no subordinate ids, on a root that it owns."""
+        home, session = self.host.scratch / "home", Path(f"/run/user/{NOBODY}")
+        if not home.exists():
+            for directory in home, session:
+                directory.mkdir(parents=True)
+            self.host.cleanups.callback(system.remove, session)
+            sh("cp", "--archive", image_root(), home / "rootfs")
+            write(home / ".config/containers/storage.conf", '[storage]\ndriver = "vfs"\n')
+            sh("chown", "-hR", f"{NOBODY}:{NOBODY}", home, session)
+            for path in (*BUNDLE.parents, *CACHE.parents):
+                path.chmod(path.stat().st_mode | 0o005)
+        env = {**_ENV, "HOME": str(home), "XDG_RUNTIME_DIR": str(session)}
+        user = {"user": NOBODY, "group": NOBODY, "extra_groups": [], "env": env, "cwd": "/"}
+        self.host.cleanups.callback(run, "podman", "system", "migrate", **user)
+        flags = ("--rm", "--network=none", "--cgroups=disabled", *flags)
+        command = ("run", *flags, "--rootfs", home / "rootfs", "probe", "report")
+        return run("podman", "--cgroup-manager=cgroupfs", *command, **user)
 
 
 @pytest.fixture

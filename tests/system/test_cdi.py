@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import yaml
 
 from tests.lab import engines as lab_engines
 from tests.lab import spec as lab_spec
-from tests.lab.base import BUNDLE, checked, run, sh, wait_for, write
+from tests.lab.base import BUNDLE, CHECKOUT, checked, run, sh, wait_for, write
 from tests.lab.engines import generations, report_of
 
 pytestmark = pytest.mark.labs("v1-systemd")
@@ -130,6 +131,26 @@ def test_the_image_gains_nothing_by_its_environment(host, engines, gpuhook):
     assert report.cuda_version == 12040
     assert "out of date" in engines.podman_run(*flags, "-e", "GPUHOOK_CDI_NVIDIACTL=all").stderr
     assert "cuda>=99" in engines.podman_run(*flags, "-e", "NVIDIA_REQUIRE_CUDA=cuda>=99").stderr
+
+
+@generations("podman", slow=["old", "new"])
+def test_rootless_podman(host, engines, gpuhook):
+    engines.start_podman()
+    checked(gpuhook("install"))
+    for flags in ["--device", "nvidia.com/gpu=2"], ["-e", "NVIDIA_VISIBLE_DEVICES=2"]:
+        report = report_of(engines.rootless_podman_run(*flags))
+        assert (report.present_minors, report.cuda_version) == ({host.gpus[2].minor}, 12040)
+
+
+@generations("podman", slow=["old", "new"])
+def test_a_spec_from_a_python_install(host, engines):
+    """With no bundle there is no nvidia-cdi-hook, and the spec calls the command line."""
+    engines.start_podman()
+    start = f"import sys; sys.path[:0] = [{str(CHECKOUT)!r}]; import hook.entry; hook.entry.main()"
+    sh(write(host.scratch / "bin/gpuhook", f"#!{sys.executable}\n{start}\n", 0o755), "refresh")
+    assert f"{host.scratch}/bin/gpuhook" in SPEC.read_text()
+    report = report_of(engines.podman_run("--device", "nvidia.com/gpu=2"))
+    assert (report.allowed_minors, report.cuda_version) == ({host.gpus[2].minor}, 12040)
 
 
 def nvidias_edits(host, program):

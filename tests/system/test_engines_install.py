@@ -239,6 +239,17 @@ def test_docker_is_not_restarted_under_its_containers(engines, gpuhook):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parts("runc-1.1.5", "containerd-1.6", "docker-20.10")
+@pytest.mark.parametrize("engines", ["old"], indirect=True)
+def test_a_reload_that_docker_refuses_is_rolled_back(engines, gpuhook):
+    engines.start_docker()
+    write(DAEMON_JSON, original := b"\xef\xbb\xbf{}")
+    assert "did not take up" in refusal(gpuhook("install", "--engine", "docker"))
+    assert DAEMON_JSON.read_bytes() == original
+    checked(engines.docker_run("--rm"))
+
+
 @generations("docker", slow=["old", "new"])
 def test_a_flag_that_would_stop_dockerd_is_refused(engines, gpuhook):
     engines.start_docker("--default-runtime=runc")
@@ -304,6 +315,7 @@ def test_crio_and_k3s_are_found_running_and_restarted(host, engines, gpuhook, en
     pid = engines.main_pid(engine)
     assert part(gpuhook("install", "--json"), engine)["state"] == "restarted"
     assert engines.main_pid(engine) not in (0, pid)
+    assert part(gpuhook("install", "--json"), engine)["state"] == "unchanged"
 
 
 @generations("containerd", slow=["old"])
