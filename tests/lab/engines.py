@@ -244,9 +244,10 @@ class Engines:
         env = {**_ENV, "HOME": str(home), "XDG_RUNTIME_DIR": str(session)}
         user = {"user": NOBODY, "group": NOBODY, "extra_groups": [], "env": env, "cwd": "/"}
         self.host.cleanups.callback(run, "podman", "system", "migrate", **user)
-        flags = ("--rm", "--network=none", "--cgroups=disabled", *flags)
+        flags = ("--rm", "--network=none", *flags)
         command = ("run", *flags, "--rootfs", home / "rootfs", "probe", "report")
-        return run("podman", "--cgroup-manager=cgroupfs", *command, **user)
+        settings = ("--cgroup-manager=cgroupfs", f"--network-config-dir={home}/networks")
+        return run("podman", *settings, *command, **user)
 
 
 @pytest.fixture
