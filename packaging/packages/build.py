@@ -56,6 +56,9 @@ def add_extras(prefix: Path, home: str) -> None:
     """All but the bundle, which will be at `home`."""
     for name, text in units.texts(f"{home}/bin/gpuhook").items():
         put(prefix / "lib" / name, text)
+    for unit in PACKAGING.glob("units/*.service"):
+        text = unit.read_text().replace("=/usr/bin/gpuhook ", f"={home}/bin/gpuhook ")
+        put(prefix / "lib/systemd/system" / unit.name, text)
     for name, data in manuals.shared_files().items():
         put(prefix / "share" / name, data)
     for page in [PROJECT / "README.md", *PROJECT.glob("docs/*.md")]:

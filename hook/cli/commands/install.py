@@ -72,10 +72,12 @@ def command(
         planned = setup.plan([host, *engines], options, record)
         refreshed = None
         if not dry_run:
-            # First, so that an engine that restarts finds the spec.
-            refreshed = refresh(options.settings, cdi_output.named_config())
             try:
-                setup.carry_out(planned, record, restart)
+                setup.carry_out(planned[:1], record, restart)
+                # After the links, which would make the store search the host again, and before
+                # the engines, so that one that restarts finds the spec.
+                refreshed = refresh(options.settings, cdi_output.named_config())
+                setup.carry_out(planned[1:], record, restart)
             finally:
                 if not record.parts:
                     withdraw()
