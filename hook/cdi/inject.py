@@ -3,8 +3,6 @@ device rules last."""
 
 from __future__ import annotations
 
-import os
-
 from hook import cdi, log, oci, pipeline, places, request
 from hook.errors import ContainerError, DeviceError, describe
 from hook.request import devices
@@ -32,8 +30,6 @@ def run() -> int:
 def _run() -> None:
     state = oci.read_state()
     log.Sinks.container = state.id
-    if places.is_rootless() and "XDG_RUNTIME_DIR" not in os.environ:
-        _find_session_directory()
     spec = oci.Spec.load(state.bundle)
     spec.require("process", "root")
     config, broken = pipeline.load_config()
@@ -95,13 +91,3 @@ def _given_nodes(spec: oci.Spec) -> set[str]:
     if places.is_rootless():
         paths |= {target for source, target in spec.mounts() if source.endswith(target)}
     return {path for path in paths if path.startswith("/dev/nvidia")}
-
-
-def _find_session_directory() -> None:
-    """A spec is for all users, so its hook's env cannot name one's directory."""
-    from hook import files
-
-    mapping = files.read_text("/proc/self/uid_map").split()
-    user = os.geteuid() or int(mapping[1] if mapping else 0)
-    if os.access(f"/run/user/{user}", os.W_OK):
-        os.environ["XDG_RUNTIME_DIR"] = f"/run/user/{user}"

@@ -85,7 +85,7 @@ class Docker(Engine):
         before = Document(edit.path, edit.before, "json")
         stone = Document(edit.path, edit.after, "json")
         for key, neutral in (RUNTIMES.table, {}), (RUNTIMES.default, "runc"):
-            if before.get(key) and stone.get(key) is None:
+            if before.get(key) is not None and stone.get(key) is None:
                 stone.put(key, neutral)
         return stone.to_bytes() if stone.to_bytes() != (edit.after or b"") else None
 

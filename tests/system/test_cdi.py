@@ -137,6 +137,7 @@ def test_the_image_gains_nothing_by_its_environment(host, engines, gpuhook):
 def test_rootless_podman(host, engines, gpuhook):
     engines.start_podman()
     checked(gpuhook("install"))
+    os.utime("/usr/bin")  # Now the store must be checked, and this user cannot write there.
     for flags in ["--device", "nvidia.com/gpu=2"], ["-e", "NVIDIA_VISIBLE_DEVICES=2"]:
         report = report_of(engines.rootless_podman_run(*flags))
         assert (report.present_minors, report.cuda_version) == ({host.gpus[2].minor}, 12040)

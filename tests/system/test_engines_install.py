@@ -210,9 +210,10 @@ def test_docker_reloads_files_as_people_save_them(engines, gpuhook):
     engines.start_docker()
     name = checked(engines.docker_run("--detach", args=SLEEP)).stdout.strip()
     pid = engines.main_pid("docker")
+    other = {"other": {"path": "/usr/bin/runc", "runtimeArgs": ["--debug"]}}
     # Docker 20.10 itself cannot read a file with a BOM.
     for way in [way for way in WAYS if (way, engines.age) != ("bom", "old")]:
-        original = saved_as(DAEMON_JSON, '{\n  "labels": ["a=b"]\n}\n', way)
+        original = saved_as(DAEMON_JSON, json.dumps({"runtimes": other}, indent=2), way)
         result = gpuhook("install", "--json", "--engine", "docker", "--set-as-default")
         assert part(result, "docker")["state"] == "reloaded", way
         info = engines.docker_info()
