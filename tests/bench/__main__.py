@@ -11,7 +11,7 @@ from tests.lab.host import Host
 from tests.lab.spec import cgroup_version
 
 SCENES = ("ratios", "footprint", "cold", "growth", "parts")
-PARTS = ("image-400", "image-4000", "driver-550-graphics")
+PARTS = ("image-400", "image-4000", "driver-550-graphics", "time")
 
 
 def main():

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from tests.bench import plot
 from tests.bench.timing import call, create_to_delete, in_rounds, milliseconds, print_ratios, timed
-from tests.lab import system
+from tests.lab import parts, system
 from tests.lab.base import BUNDLE, checked, sh, wait_for
-from tests.lab.containers import Containers, image_root, product_program
+from tests.lab.containers import Containers, product_program
 from tests.lab.host import product_processes
 
 PLAIN = "plain runc"
@@ -66,7 +66,7 @@ class Bench:
     def footprint(self):
         """A program's peak counts its parent's size before exec, so a small `time` starts it."""
         report = self.host.scratch / "peak"
-        measure = [str(image_root() / "bin/busybox"), "time", "-f", "%M", "-o", str(report)]
+        measure = [str(parts.path("time") / "usr/bin/time"), "-f", "%M", "-o", str(report)]
         print("\nPeak memory of gpuhook's process, MB")
         for via in WAYS:
             forget_driver()

@@ -1,10 +1,11 @@
-"""What the tests of the bundle and the wheel need."""
+"""What the tests of the bundle and the wheel need, and the benchmark."""
 
 import shutil
 import sys
 import tomllib
 from pathlib import Path
 
+from tests.lab import debian
 from tests.lab.base import CHECKOUT, sh
 from tests.lab.parts import part
 
@@ -25,3 +26,9 @@ def wheelhouse(directory):
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
     needs = project["project"]["dependencies"] + project["build-system"]["requires"]
     sh(sys.executable, "-m", "pip", "download", "--quiet", "--dest", directory, *needs)
+
+
+@part("time")
+def gnu_time(directory):
+    """busybox's reports four times the real peak."""
+    debian.unpack(directory, "bookworm", ["time"])
