@@ -7,7 +7,8 @@ import signal
 
 import click
 
-from hook import config, log
+from hook import config, log, places
+from hook.errors import ConfigError
 
 
 def run(program: click.Command, args: list[str], usage_status: int = 2) -> int:
@@ -38,3 +39,15 @@ def settings() -> config.Config:
     for warning in loaded.warnings:
         log.to_stderr(f"gpuhook: warning: {warning}")
     return loaded
+
+
+def for_query(chosen: config.Config) -> config.Config:
+    """For a command that only looks. It waits for no driver, and a driver root that is not the
+    host's usual one stays out of the store, which running containers have mounted."""
+    try:
+        usual = config.load()
+    except ConfigError:
+        usual = config.last_good()
+    if chosen.store == usual.store and (chosen.root, chosen.ldcache) != (usual.root, usual.ldcache):
+        places.change_nothing()
+    return chosen.replace(wait_seconds=0)

@@ -31,6 +31,8 @@ def restock(
     held the lock first is taken as it is.
     """
     stored_home, unstored_home = store.homes(config, version)
+    if config.root not in ("", store.OPERATOR_ROOT) and not os.path.isdir(config.root):
+        log.warning("config", f"the driver root {config.root} does not exist; correct `root`")
     if not _search(config, version)[0].files:
         return None  # Before anything is made: a host with no driver gets no store.
     if stored_home and not places.is_dry_run():
@@ -104,11 +106,16 @@ def _search(config: Config, version: str) -> tuple[Libraries, dict[str, object]]
     merged = dict(retained)
     for path, file in installed.items():
         # In the middle of an upgrade, nvidia-smi may already be the next driver's.
-        if path not in retained or not path.startswith("bin/") or _mentions(file.source, version):
+        is_program = path.startswith("bin/") and path in retained
+        if (
+            not is_program
+            or _is_same(file.source, retained[path].source)
+            or _mentions(file.source, version)
+        ):
             merged[path] = file
     previous = files.read_document(f"{stored_home}/{store.MANIFEST}", store.FORMAT) or {}
     root = found_in or str(previous.get("root") or store.roots(config)[0])
-    chosen = tuple(merged.values()) if nvml in merged else ()
+    chosen = tuple(merged[path] for path in sorted(merged)) if nvml in merged else ()
     return Libraries(version, root, "", chosen, "", False, bool(found_in)), stamps
 
 
@@ -212,6 +219,8 @@ def _bring(source: str, target: str, home: str, may_link: bool) -> None:
         with suppress(OSError):
             os.link(source, temporary)
     if not os.path.exists(temporary):
+        # Under our umask of 0, copyfile would make a file that anyone could open for writing.
+        os.close(os.open(temporary, os.O_CREAT | os.O_EXCL, 0o600))
         shutil.copyfile(source, temporary)
         os.chmod(temporary, 0o755 if status.st_mode & stat.S_IXUSR else 0o644)
         os.utime(temporary, ns=(status.st_atime_ns, status.st_mtime_ns))

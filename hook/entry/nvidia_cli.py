@@ -10,7 +10,7 @@ import click
 
 from hook import __version__, log, pipeline
 from hook.cli import injection, output
-from hook.cli.running import run, settings
+from hook.cli.running import for_query, run, settings
 from hook.config import Config
 from hook.config.settings import CAPABILITIES
 from hook.driver import ready_driver
@@ -117,7 +117,7 @@ def _gpu_fields(gpu: Gpu) -> list[str]:
 @click.pass_obj
 def info(config: Config, csv: bool) -> None:
     """Report the driver and its GPUs."""
-    driver = ready_driver(config.replace(wait_seconds=0), migs=False)
+    driver = ready_driver(for_query(config), migs=False)
     versions = [driver.libraries.version, driver.libraries.cuda]
     gpus = [_gpu_fields(gpu) for gpu in driver.inventory.gpus]
     if csv:
@@ -147,7 +147,7 @@ def list_paths(config: Config, /, **flags: Any) -> None:
         flags[name] for name in ("device", "imex_channel", "mig_config", "mig_monitor")
     )
     flags["libraries32"] = flags["libraries"] and flags["compat32"]
-    config = config.replace(wait_seconds=0)
+    config = for_query(config)
     request = _request(config, list(CAPABILITIES), flags).replace(needed=())
     for kind, paths in injection.listing(pipeline.plan_for(request, config)).items():
         for path in paths if flags.get(kind) else ():

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from hook.config import Config
+from hook.driver import stocking
 from tests.lab import system
 from tests.lab.base import sh
 from tests.lab.host import CONFIG, NVIDIA_CONFIG
@@ -135,3 +137,34 @@ def test_a_strict_umask_changes_nothing(host, containers, via):
     container = containers.make(gpus="0", via=via, user=(1000, 1000))
     result = container.run("sh", "-c", "nvidia-smi --help >/dev/null && probe report", umask=0o077)
     assert json.loads(result.stdout)["cuda"]["version"] == 12040
+
+
+def test_a_query_of_another_root_leaves_the_store_alone(host, containers, gpuhook):
+    assert_works(host, containers)
+    host.install(root="/run/nvidia/other")
+    before = sh("find", STORE, "-printf", "%p %i %T@\n")
+    result = gpuhook("--root=/run/nvidia/other", "list", "-b", program="nvidia-container-cli")
+    assert result.stdout.startswith("/run/nvidia/other/")
+    assert sh("find", STORE, "-printf", "%p %i %T@\n") == before
+
+
+def test_list_shows_the_hosts_paths_after_a_new_search(gpuhook):
+    before = gpuhook("list").stdout
+    os.utime("/usr/bin")
+    assert "/usr/lib/nvidia/current/nvidia-debugdump" in before
+    assert gpuhook("list").stdout == before
+
+
+def test_no_file_of_the_store_is_ever_writable_by_others(host, monkeypatch):
+    modes = []
+    copy = shutil.copyfile
+
+    def watched_copy(source, target):
+        copy(source, target)
+        modes.append(os.stat(target).st_mode)
+
+    monkeypatch.setattr(shutil, "copyfile", watched_copy)
+    stocking.restock(Config(), host.version, ["utility"])
+    assert modes
+    assert not any(mode & 0o022 for mode in modes)
+    assert sh("find", STORE, "!", "-type", "l", "-perm", "/022") == ""

@@ -4,7 +4,7 @@ import click
 
 from hook import log
 from hook.cli import output
-from hook.cli.running import settings
+from hook.cli.running import for_query, settings
 from hook.driver import inventory, ready_driver
 from hook.plan.selection import label
 
@@ -13,7 +13,7 @@ from hook.plan.selection import label
 @output.json_option
 def command(as_json: bool) -> None:
     """Show the driver and its GPUs."""
-    driver = ready_driver(settings().replace(wait_seconds=0))
+    driver = ready_driver(for_query(settings()))
     libraries, found = driver.libraries, driver.inventory
     if found.source != inventory.NVML:
         log.to_stderr(f"gpuhook: warning: NVML failed ({found.reason}); this list is from procfs")

@@ -4,7 +4,7 @@ import click
 
 from hook import pipeline
 from hook.cli import injection, options, output
-from hook.cli.running import settings
+from hook.cli.running import for_query, settings
 
 
 @click.command("list")
@@ -13,7 +13,7 @@ from hook.cli.running import settings
 @output.json_option
 def command(device_lists: tuple[str, ...], capabilities: str, as_json: bool) -> None:
     """List the host's nodes and files that a container would get."""
-    config = settings().replace(wait_seconds=0)
+    config = for_query(settings())
     chosen = options.parse_capabilities(capabilities, config)
     request = injection.make_request(config, device_lists, chosen).replace(needed=())
     listing = injection.listing(pipeline.plan_for(request, config))
