@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cgroups
-from hook import files, jsonio
+from hook import files, jsonio, oci
 from hook.apply import access
 from hook.errors import GpuhookError
 from hook.oci import Spec
@@ -39,6 +39,10 @@ class Container:
     cgroup: cgroups.Cgroup
     # None for one that is known only by its cgroup.
     spec: Spec | None = None
+    # The nodes and rules that it was created with, as a spec has them. The bundle may have been
+    # used again since, so they come from the runtime's state.
+    devices: Sequence[dict[str, Any]] = ()
+    rules: Sequence[dict[str, Any]] = ()
 
     @property
     def name(self) -> str:
@@ -55,11 +59,7 @@ def running(extra_roots: Sequence[str] = ()) -> list[Container]:
     found: dict[str, Container] = {}
     for pattern in (*RUNTIME_ROOTS, *map(glob.escape, extra_roots)):
         for directory in sorted(glob.glob(f"{pattern}/*/")):
-            try:
-                container = _from_runtime(directory.rstrip("/"), top)
-            except (OSError, ValueError, LookupError, TypeError, AttributeError):
-                continue  # Being created or deleted, or not a container.
-            if container:
+            if container := from_state(directory.rstrip("/"), top):
                 found.setdefault(container.cgroup.path, container)
     for container in _noted(top):
         found.setdefault(container.cgroup.path, container)
@@ -72,28 +72,49 @@ def start_time(pid: int) -> int | None:
     return int(fields[19]) if len(fields) > 19 and fields[0] not in "ZX" else None
 
 
-def _from_runtime(directory: str, top: cgroups.Cgroup) -> Container | None:
-    """The cgroup is the runtime's word too: a container may move its processes below it."""
-    state: Any
-    if os.path.exists(f"{directory}/state.json"):
-        state = jsonio.loads(files.read(f"{directory}/state.json"))
-        pid, started = state["init_process_pid"], state["init_process_start"]
-        # runc adds this label last. An earlier one would be an annotation, which a pod can set.
-        bundles = [label for label in state["config"]["labels"] if label.startswith("bundle=")]
-        bundle = bundles[-1].removeprefix("bundle=")
-        path = state["cgroup_paths"]["devices" if top.version == 1 else ""]
-    else:
-        state = jsonio.loads(files.read(f"{directory}/status"))
-        pid, started, bundle = state["pid"], state["process-start-time"], state["bundle"]
-        path = f"{top.mount}/{state['cgroup-path'].strip('/')}"
-    if start_time(pid) != started or not os.path.isdir(path) or os.path.samefile(path, top.mount):
-        return None
+def from_state(directory: str, top: cgroups.Cgroup) -> Container | None:
+    """None unless `directory` is the state of a running container."""
     try:
-        spec = Spec.load(bundle)
-        subgroup = access.subgroup(spec)
+        read = _read_runc if os.path.exists(f"{directory}/state.json") else _read_crun
+        container, started = read(directory, top)
+        path = container.cgroup.path
+        is_running = start_time(container.pid) == started and not os.path.samefile(path, top.mount)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, GpuhookError):
+        return None  # Being created or deleted, or not a container.
+    return container if is_running else None
+
+
+def _read_runc(directory: str, top: cgroups.Cgroup) -> tuple[Container, int]:
+    state = jsonio.loads(files.read(f"{directory}/state.json"))
+    created = state["config"]
+    # runc adds this label last. An earlier one would be an annotation, which a pod can set.
+    bundle = [label for label in created["labels"] if label.startswith("bundle=")][-1]
+    try:
+        spec = Spec.load(bundle.removeprefix("bundle="))
     except GpuhookError:
-        spec, subgroup = None, access.subgroup(None)
-    return Container(os.path.basename(directory), pid, top.at(path, subgroup), spec)
+        spec = None
+
+    def as_in_spec(entries: Any) -> list[dict[str, Any]]:
+        return [
+            {**entry, "type": chr(entry["type"]), "access": entry["permissions"]}
+            for entry in entries or ()
+        ]
+
+    # The cgroup is the runtime's word too: a container may move its processes below it.
+    cgroup = top.at(state["cgroup_paths"]["devices" if top.version == 1 else ""], "")
+    devices, rules = as_in_spec(created["devices"]), as_in_spec(created["cgroups"].get("devices"))
+    name, pid = os.path.basename(directory), state["init_process_pid"]
+    return Container(name, pid, cgroup, spec, devices, rules), state["init_process_start"]
+
+
+def _read_crun(directory: str, top: cgroups.Cgroup) -> tuple[Container, int]:
+    state = jsonio.loads(files.read(f"{directory}/status"))
+    path = f"{directory}/config.json"
+    spec = Spec(oci.read_spec(path), state["bundle"], path)
+    cgroup = top.at(f"{top.mount}/{state['cgroup-path'].strip('/')}", access.subgroup(spec))
+    devices, rules = spec.items("linux.devices", dict), spec.items("linux.resources.devices", dict)
+    name = os.path.basename(directory)
+    return Container(name, state["pid"], cgroup, spec, devices, rules), state["process-start-time"]
 
 
 def _noted(top: cgroups.Cgroup) -> Iterator[Container]:

@@ -6,11 +6,12 @@ import os
 import stat
 
 import cgroups
-from hook import oci, pipeline, request
+from hook import files, oci, pipeline, request
 from hook.apply import access, note
 from hook.config import Config
 from hook.config.settings import CAPABILITIES
 from hook.containers.discovery import Container
+from hook.driver import store
 from hook.driver.nodes import Node
 from hook.image.confined import Root
 from hook.oci import Spec
@@ -19,42 +20,69 @@ from hook.request import Request, capabilities, devices
 
 def granted(container: Container, config: Config) -> list[Node]:
     """Empty for a container with no GPU. Raises GpuhookError when there is no telling."""
-    spec = container.spec
-    nodes = access.noted(container.cgroup)
-    if spec and oci.SHIM_FIELD in spec.document:
-        nodes += access.decode(spec.document[oci.SHIM_FIELD]) if not config.no_cgroups else []
-    elif spec:
-        nodes += _from_device_list(spec) + ([] if nodes else _from_hook(container, spec, config))
-    return list({node.path: node for node in nodes}.values())
+    nodes = by_gpuhook(container, config)
+    if not nodes and container.spec:
+        nodes = _from_hook(container, container.spec, config)
+    return list({node.path: node for node in (*nodes, *_from_device_list(container))}.values())
 
 
-def _from_device_list(spec: Spec) -> list[Node]:
+def by_gpuhook(container: Container, config: Config) -> list[Node]:
+    record = container.spec.document.get(oci.SHIM_FIELD) if container.spec else None
+    is_its_own = isinstance(record, dict) and record.get("id") == container.id
+    by_shim = access.decode(record) if is_its_own and not config.no_cgroups else []
+    return access.noted(container.cgroup) or by_shim
+
+
+def _from_device_list(container: Container) -> list[Node]:
     """CDI, NVIDIA's runtime and the device plugin put the nodes and their rules in the spec."""
-    if access.allows_everything(spec.items("linux.resources.devices", dict)):
+    if access.allows_everything(container.rules):
         return []  # It lists every device of the host, and has asked for none.
-    policy = access.policy_of(spec) or []
     nodes = [
         Node(path, device.get("major", 0), device.get("minor", 0), source=path)
-        for device in spec.items("linux.devices", dict)
+        for device in container.devices
         if device.get("type") == "c"
         and (path := str(device.get("path"))).startswith(("/dev/nvidia", "/dev/dri/"))
     ]
     if not any(node.path.startswith("/dev/nvidia") for node in nodes):
         return []
+    policy = [access.parse_rule(rule) for rule in container.rules]
     return [node for node in nodes if cgroups.permits(policy, access.rule_for(node))]
 
 
 def _from_hook(container: Container, spec: Spec, config: Config) -> list[Node]:
-    """NVIDIA's hook keeps no record: this is what the spec asked for and the container has."""
+    """NVIDIA's hook keeps no record, but it mounts the host's nodes, which a container cannot.
+
+    The grant is what is mounted so, as far as the spec asks for it.
+    """
     asked = _hook_request(spec, config)
-    if asked is None or config.no_cgroups:
+    mounted = _mounted_nodes(container, spec) if asked and not config.no_cgroups else {}
+    if not asked or not mounted:
         return []
+    asked = asked.replace(requirements=(), needed=())
+    plan = pipeline.plan_for(asked, config.replace(wait_seconds=0, load_kmods=False))
+    hosts = {os.stat(root).st_dev for root in _dev_directories(config) if os.path.isdir(root)}
+    return [
+        node
+        for node in plan.nodes
+        if (status := mounted.get(node.path))
+        and status.st_dev in hosts
+        and status.st_rdev == os.makedev(node.major, node.minor)
+    ]
+
+
+def _dev_directories(config: Config) -> list[str]:
+    return [f"{root}/dev" for root in ("", config.dev_root, *store.roots(config))]
+
+
+def _mounted_nodes(container: Container, spec: Spec) -> dict[str, os.stat_result]:
+    table = files.read_text(f"/proc/{container.pid}/mountinfo")
+    points = {line.split(" ")[4] for line in table.split("\n") if " /dev/nvidia" in line}
+    points -= {destination for _, destination in spec.mounts()}
     with Root(f"/proc/{container.pid}/root") as root:
-        if root.status("/dev/nvidiactl") is None:
-            return []  # The hook left it untouched.
-        asked = asked.replace(requirements=(), needed=())
-        plan = pipeline.plan_for(asked, config.replace(wait_seconds=0, load_kmods=False))
-        return [node for node in plan.nodes if _has(root, node)]
+        found = {point: root.status(point) for point in points}
+    return {
+        path: status for path, status in found.items() if status and stat.S_ISCHR(status.st_mode)
+    }
 
 
 def _hook_request(spec: Spec, config: Config) -> Request | None:
@@ -70,12 +98,3 @@ def _hook_request(spec: Spec, config: Config) -> Request | None:
             chosen = capabilities.with_implied(flagged, config)
             return Request(devices.normalise(devices.split(lists)) or (), chosen, ())
     return None
-
-
-def _has(root: Root, node: Node) -> bool:
-    status = root.status(node.path)
-    return (
-        status is not None
-        and stat.S_ISCHR(status.st_mode)
-        and status.st_rdev == os.makedev(node.major, node.minor)
-    )

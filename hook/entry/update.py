@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from hook import files, jsonio, oci, places
-from hook.errors import GpuhookError, InputError
+from hook.errors import GpuhookError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _DIVERGED = "trusted.gpuhook.diverged"
 
 
-def keep_grant(runtime: str, args: list[str], call: Invocation, config: Config) -> list[str]:
+def keep_grant(args: list[str], call: Invocation, config: Config) -> list[str]:
     """The arguments to run, with the resources replaced where they would revoke a GPU."""
     option = call.options["resources"]
     from_stdin = option.value == "-"
@@ -32,10 +32,8 @@ def keep_grant(runtime: str, args: list[str], call: Invocation, config: Config) 
         resources = jsonio.loads(data)
     except ValueError:
         resources = None
-    if isinstance(resources, dict) and resources.get("devices") and call.operands:
-        state = [runtime, *args[: call.verb_at], "state", call.operands[-1]]
-        if _amend(resources, state, config):
-            data = jsonio.dumps(resources)
+    if isinstance(resources, dict) and resources.get("devices") and _amend(resources, call, config):
+        data = jsonio.dumps(resources)
 
     copy = _unnamed_file()
     files.write_all(copy, data)
@@ -60,34 +58,34 @@ def _unnamed_file() -> int:
     raise GpuhookError("there is nowhere to put the resources; make /run or /tmp writable")
 
 
-def _amend(resources: dict[str, Any], state_command: list[str], config: Config) -> bool:
-    import subprocess
+def _default_root() -> str:
+    session = os.environ.get("XDG_RUNTIME_DIR")
+    return f"{session}/crun" if session else "/run/crun"
 
+
+def _amend(resources: dict[str, Any], call: Invocation, config: Config) -> bool:
     import cgroups
     from hook.apply import access
+    from hook.containers import discovery, grants
 
     sent = resources["devices"]
     well_formed = isinstance(sent, list) and all(isinstance(rule, dict) for rule in sent)
-    if not well_formed or not access.is_ours_to_grant(config):
+    if not well_formed or not call.operands or not access.is_ours_to_grant(config):
         return False
-    answer = subprocess.run(
-        state_command, stdin=subprocess.DEVNULL, capture_output=True, check=False
+    # runc ignores the list, so only crun's state matters.
+    state = f"{call.global_value('root') or _default_root()}/{call.operands[-1]}"
+    container = os.path.exists(f"{state}/status") and discovery.from_state(
+        state, cgroups.hierarchy()
     )
-    try:
-        state = oci.parse_state(answer.stdout)
-        spec = oci.Spec.load(state.bundle)
-        cgroup = cgroups.locate(state.pid, access.subgroup(spec))
-    except (InputError, OSError):
-        return False  # It is not running.
-    granted = access.noted(cgroup) or access.decode(spec.document.get(oci.SHIM_FIELD))
-    if not granted:
+    if not container or not (granted := grants.by_gpuhook(container, config)):
         return False
+    cgroup = container.cgroup
     grant = [access.spec_rule(node) for node in granted]
 
     def beyond_grant(rules: list[Any]) -> list[Any]:
         return [_normalised(rule) for rule in rules if rule not in grant]
 
-    unchanged = beyond_grant(sent) == beyond_grant(spec.items("linux.resources.devices", dict))
+    unchanged = beyond_grant(sent) == beyond_grant([*container.rules])
     if unchanged and _DIVERGED not in os.listxattr(cgroup.path):
         # Applying even the same list again denies everything for a moment on cgroup v1.
         del resources["devices"]

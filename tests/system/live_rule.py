@@ -1,15 +1,15 @@
 """The control: a prestart hook that allows a GPU only in the live cgroup, as NVIDIA's does.
 
-Run as `python -m tests.system.live_rule MINOR...`. It also makes the nodes, and keeps no record.
+Run as `python -m tests.system.live_rule MINOR...`. It also mounts the host's nodes.
 """
 
 import json
-import os
 import sys
 from pathlib import Path
 
 import cgroups
 from cgroups import v1, v2
+from tests.lab.base import sh
 
 
 def hook(*minors, path=sys.executable):
@@ -25,8 +25,10 @@ def main(minors):
     state = json.load(sys.stdin)
     spec = json.loads(Path(state["bundle"], "config.json").read_text())
     for minor in minors:
-        node = f"/proc/{state['pid']}/root{spec['root']['path']}/dev/nvidia"
-        os.mknod(node + ("ctl" if minor == 255 else str(minor)), 0o20666, os.makedev(195, minor))
+        node = "/dev/nvidia" + ("ctl" if minor == 255 else str(minor))
+        target = spec["root"]["path"] + node
+        Path(f"/proc/{state['pid']}/root{target}").touch()
+        sh("/usr/bin/nsenter", "-m", "-t", state["pid"], "/bin/mount", "--bind", node, target)
     cgroup = cgroups.locate(state["pid"])
     own_level = cgroups.Cgroup(cgroup.version, cgroup.mount, cgroup.path)
     rules = [cgroups.Rule("c", 195, minor) for minor in minors]

@@ -157,3 +157,27 @@ def test_an_unknown_id(gpuhook):
     result = gpuhook("repair", "nope")
     assert (result.returncode, result.stdout) == (1, "")
     assert "'nope' matches no running GPU containers" in result.stderr
+
+
+def test_a_request_that_the_hook_ignored_earns_nothing(host, containers, gpuhook):
+    """NVIDIA's hook may have had a stricter configuration than ours."""
+    container = containers.make(gpus="all", via="none")
+    hook = write(host.scratch / "nvidia-container-runtime-hook", "#!/bin/sh", 0o755)
+    container.spec["hooks"] = {"prestart": [{"path": str(hook)}]}
+    script = "mknod /dev/nvidiactl c 195 255; mknod /dev/nvidia5 c 195 5"
+    checked(container.start().exec("sh", "-ec", script))
+    assert statuses(gpuhook) == {}
+    checked(gpuhook("repair"))
+    assert container.report()["allowed"] == []
+
+
+@pytest.mark.parametrize("runtime", ["runc", "crun"])
+def test_a_bundle_that_was_used_again(containers, gpuhook, runtime):
+    first = containers.start(gpus="0", via="shim", runtime=runtime)
+    first.spec["process"].update(env=["NVIDIA_VISIBLE_DEVICES=1"], args=["/bin/true"])
+    first.spec["linux"]["cgroupsPath"] += "-second"
+    checked(first.runtime("run", "--bundle", first.write_spec(), "second"))
+    revoke(first)
+    checked(gpuhook("repair"))
+    own, other = (cgroups.Rule("c", 195, minor) for minor in (3, 4))
+    assert cgroups.denied(cgroups.locate(first.pid), [own, other]) == [other]
