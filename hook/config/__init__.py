@@ -13,7 +13,7 @@ __all__ = ["Config", "find", "last_good", "load"]
 PATH_VARIABLE = "NVIDIA_CTK_CONFIG_FILE_PATH"
 FILE_NAMES = ("gpuhook/config.toml", "nvidia-container-runtime/config.toml")
 SIZE_LIMIT = files.MIB // 16
-_CACHE = "config.json"
+_CACHE, _NAMED_CACHE = "config.json", "config-named.json"
 _CACHE_FORMAT = 1
 
 
@@ -40,7 +40,9 @@ def load(named: str = "") -> Config:
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}; mend or remove it") from None
     source = [__version__, path, data.decode(errors="surrogateescape")]
-    cached = files.read_document(f"{places.run_dir()}/{_CACHE}", _CACHE_FORMAT) or {}
+    # A file that is named for one run must not become the host's last good one.
+    cache = _NAMED_CACHE if named or os.environ.get(PATH_VARIABLE) else _CACHE
+    cached = files.read_document(f"{places.run_dir()}/{cache}", _CACHE_FORMAT) or {}
     if cached.get("source") == source and isinstance(cached.get("settings"), dict):
         return Config(path, **cached["settings"])
 
@@ -48,14 +50,16 @@ def load(named: str = "") -> Config:
 
     settings = parse.parse(data, path)
     config = Config(path, **settings)
-    places.remember(shortcut.FILE_NAME, shortcut.encode(config, data))
+    if not named:
+        places.remember(shortcut.FILE_NAME, shortcut.encode(config, data))
     document = {"format": _CACHE_FORMAT, "source": source, "settings": settings}
-    places.remember(_CACHE, jsonio.dumps(document))
+    places.remember(cache, jsonio.dumps(document))
     return config
 
 
 def last_good() -> Config:
     """For work that needs no GPU while the file is broken: the shim must keep its runtime."""
-    cached = files.read_document(f"{places.run_dir()}/{_CACHE}", _CACHE_FORMAT) or {}
+    cache = _NAMED_CACHE if os.environ.get(PATH_VARIABLE) else _CACHE
+    cached = files.read_document(f"{places.run_dir()}/{cache}", _CACHE_FORMAT) or {}
     settings = cached.get("settings")
     return Config(**settings) if isinstance(settings, dict) else Config()

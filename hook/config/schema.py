@@ -35,6 +35,11 @@ def path(value: object) -> str:
     return cleaned.rstrip("/") or cleaned[:1]
 
 
+def log_path(value: object) -> str:
+    """Guides for rootless engines suggest "~/...", which NVIDIA's tools pass over as well."""
+    return path(value) if text(value).startswith("/") else ""
+
+
 def texts(value: object) -> list[str]:
     if not isinstance(value, list):
         raise ValueError('a list, such as ["a", "b"]')
@@ -100,13 +105,13 @@ KEYS = {
     _CLI + "load-kmods": Key(boolean, "load_kmods"),
     _CLI + "no-cgroups": Key(boolean, "no_cgroups"),
     _CLI + "user": Key(text, "user"),
-    _CLI + "debug": Key(path, "hook_log"),
+    _CLI + "debug": Key(log_path, "hook_log"),
     _CLI + "path": Key(text),
     _CLI + "environment": Key(texts),
     _CLI + "no-pivot": Key(boolean),
     _CLI + "ldconfig": Key(text),
     _RUNTIME + "runtimes": Key(programs, "runtimes"),
-    _RUNTIME + "debug": Key(path, "runtime_log"),
+    _RUNTIME + "debug": Key(log_path, "runtime_log"),
     _RUNTIME + "log-level": Key(text),
     _RUNTIME + "mode": Key(text),
     _RUNTIME + "modes.cdi.default-kind": Key(text),

@@ -157,3 +157,7 @@ def test_the_manual_has_every_setting():
     names = {key.rpartition(".")[2] for key, known in schema.KEYS.items() if known.setting}
     assert [name for name in names if not re.search(f"[`.]{name}`", manual)] == []
     assert {known.setting for known in schema.KEYS.values()} - {""} < set(Config._fields)
+
+
+def test_a_log_path_that_is_not_absolute_is_passed_over():
+    assert settings_of('nvidia-container-runtime.debug = "~/.local/x.log"').runtime_log == ""
