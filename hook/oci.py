@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from hook import files, jsonio
-from hook.errors import InputError, quote
+from hook.errors import ContainerError, InputError, quote
 from hook.record import Record
 
 TYPE_CHECKING = False
@@ -125,12 +125,17 @@ class Spec:
         return any(one.get("type") == kind for one in self.items("linux.namespaces", dict))
 
     def rootfs(self) -> str:
+        """The root, provided that what is written and mounted there stays off the host."""
         path = self.get("root.path", str)
         if not path or "\0" in path:
             raise self.malformed("root.path is missing")
         rootfs: str = os.path.abspath(os.path.join(self.bundle, path))
         if not os.path.isdir(rootfs):
             raise self.malformed(f"root.path {quote(rootfs)} is not a directory")
+        if os.path.samefile(rootfs, "/"):
+            raise ContainerError("root.path is the host's root; give the container its own")
+        if not self.has_namespace("mount"):
+            raise ContainerError("the container has no mount namespace; add one to its spec")
         return rootfs
 
 

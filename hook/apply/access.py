@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 
 import cgroups
-from hook import jsonio, log, places
+from hook import files, jsonio, log, places
 from hook.driver import nodes as host_nodes
 from hook.driver.nodes import Node
 from hook.errors import ContainerError, describe
@@ -45,6 +45,8 @@ def subgroup(spec: Spec | None) -> str:
 def grant(pid: int, nodes: Sequence[Node], config: Config, spec: Spec | None = None) -> None:
     if not is_ours_to_grant(config):
         return
+    if spec and files.read_text(f"/proc/{pid}/cgroup") == files.read_text("/proc/self/cgroup"):
+        return  # The runtime manages no cgroups, and this one is its caller's.
     try:
         grant_to(cgroups.locate(pid, subgroup(spec)), nodes, config, spec)
     except OSError as error:
@@ -139,7 +141,12 @@ def allows_everything(rules: Sequence[dict[str, object]]) -> bool:
     return False
 
 
-def missing_groups(nodes: Sequence[Node], spec: Spec) -> dict[int, Node]:
+def missing_groups(nodes: Sequence[Node], spec: Spec) -> list[int]:
+    """Never group 0, which would open far more than a GPU to the container's user."""
+    return [gid for gid in _needed_groups(nodes, spec) if gid]
+
+
+def _needed_groups(nodes: Sequence[Node], spec: Spec) -> dict[int, Node]:
     """The groups that the container's user would need for its nodes, each with one such node."""
     uid = spec.get("process.user.uid", int)
     groups = {spec.get("process.user.gid", int), *spec.items("process.user.additionalGids", int)}
@@ -151,7 +158,7 @@ def missing_groups(nodes: Sequence[Node], spec: Spec) -> dict[int, Node]:
 
 
 def warn_of_groups(nodes: Sequence[Node], spec: Spec) -> None:
-    for gid, node in missing_groups(nodes, spec).items():
+    for gid, node in _needed_groups(nodes, spec).items():
         log.warning(
             "start",
             f"the container's user cannot open {node.path} (mode {node.mode:04o}, group {gid}); "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hook import __version__, log, oci, pipeline
-from hook.errors import ContainerError, describe, quote
+from hook.errors import describe, quote
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -72,8 +72,6 @@ def _run(config_path: str, finish: bool) -> None:
     request = pipeline.request_of(spec, config, broken, every_capability=finish)
     if request is None:
         return
-    if not spec.has_namespace("mount"):
-        raise ContainerError("the container has no mount namespace; add one to its spec")
     rootfs = spec.rootfs()
     if finish:
         # The shim has waited and warned already.

@@ -37,7 +37,7 @@ def main(args: list[str]) -> int:
         elif call.verb == "update" and call.value("resources"):
             from hook.entry import update
 
-            args = update.keep_grant(runtime, args, call, config)
+            args = update.keep_grant(args, call, config)
         _become(runtime, args)
     except Exception as error:
         log.event("error", "refusal", describe(error))
@@ -73,7 +73,9 @@ def _edit_spec(call: Invocation, config: Config, broken: ConfigError | None) -> 
 
     log.Sinks.container = "".join(call.operands[-1:])
     bundle = os.path.abspath(call.value("bundle") or ".")
-    path = os.path.join(bundle, call.value("config") or "config.json")
+    # crun looks for any other name in the working directory.
+    name = call.value("config") or "config.json"
+    path = f"{bundle}/{name}" if name == "config.json" else os.path.abspath(name)
     if not os.path.exists(path):
         return  # The runtime says so in its own words.
     data = oci.read_spec(path)
@@ -86,11 +88,14 @@ def _edit_spec(call: Invocation, config: Config, broken: ConfigError | None) -> 
             raise
         return
     if request is not None:
+        spec.rootfs()
         note.drop_gpu_hooks(spec)
         if plan := pipeline.plan_for_start(request, config):
             from hook.apply import spec as spec_applier
 
             spec_applier.apply(plan, spec, config, call.uses_systemd())
+            # A bundle can be used again while this container runs.
+            spec.document[oci.SHIM_FIELD]["id"] = log.Sinks.container
     if changed or request is not None:
         note.save(spec)
 

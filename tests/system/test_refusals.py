@@ -114,7 +114,6 @@ def test_a_bad_state(gpuhook, state, message):
         ),
         (lambda spec: spec["process"]["env"].append("NVIDIA_VISIBLE_DEVICES"), "has no '='"),
         (lambda spec: spec["root"].update(path="gone"), "gone' is not a directory"),
-        (lambda spec: spec["linux"].update(namespaces=[]), "has no mount namespace"),
         (lambda spec: None, "process 1 has the host's mount namespace"),
     ],
 )
@@ -155,3 +154,23 @@ def test_a_named_config_must_exist(gpuhook):
 )
 def test_the_hook_exits_as_nvidias_does(gpuhook, args, status):
     assert gpuhook(*args, program="nvidia-container-runtime-hook").returncode == status
+
+
+@pytest.mark.parametrize("via", ["hook", "shim"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda spec: spec["root"].update(path="/"), "root.path is the host's root"),
+        (lambda spec: spec["linux"].update(namespaces=[]), "has no mount namespace"),
+    ],
+)
+def test_a_container_that_shares_the_hosts_files(containers, gpuhook, via, change, message):
+    container = containers.make(gpus="0")
+    change(container.spec)
+    bundle, before = container.write_spec(), host_state()
+    if via == "hook":
+        result = gpuhook("prestart", input=json.dumps({"pid": 1, "bundle": str(bundle)}))
+    else:
+        result = gpuhook("create", "-b", bundle, container.id, program="gpuhook-runtime")
+    assert message in only_line(result)
+    assert host_state() == before

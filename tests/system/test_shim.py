@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import cgroups
 from tests.lab.base import SYSTEM_PATH, checked, run, sh, wait_for, write
 from tests.lab.containers import product_program, runtime_program
 
@@ -267,3 +268,28 @@ def test_nothing_is_left_behind(lab, containers, via, runtime):
     before = traces()
     cycle()
     wait_for(lambda: traces() <= before, "every trace to go", timeout=30)
+
+
+@pytest.mark.parametrize(("gid", "groups"), [(44, "1000 44"), (0, "1000")])
+def test_a_nodes_group_is_added_unless_it_is_roots(containers, gid, groups):
+    os.chown("/dev/nvidia3", 0, gid)
+    os.chmod("/dev/nvidia3", 0o660)
+    result = containers.run("id", "-G", gpus="0", via="shim", user=(1000, 1000))
+    assert result.stdout.strip() == groups
+
+
+def test_a_config_named_for_one_command_does_not_become_the_last_good_one(host, gpuhook):
+    host.write_config("[gpuhook]")
+    checked(gpuhook("info"))
+    other = write(host.scratch / "other.toml", 'nvidia-container-runtime.runtimes = ["absent"]')
+    checked(gpuhook("--config", other, "info"))
+    host.write_config("broken = [")
+    checked(gpuhook("list", program=SHIM))
+
+
+@pytest.mark.parametrize("runtime", ["crun"])
+def test_a_runtime_with_no_cgroups_leaves_its_callers_alone(containers, runtime):
+    container = containers.make(gpus="0", runtime=runtime)
+    container.command = [*container.command, "--cgroup-manager=disabled"]
+    assert container.report().present_minors == {3}
+    assert not os.listxattr(cgroups.locate(os.getpid()).path)
