@@ -150,6 +150,9 @@ def _stock(
     if is_stored:
         libraries = libraries.replace(files=_retain(libraries.files, home))
     libraries = libraries.replace(cuda=_cuda_version(libraries), home=home, is_stored=is_stored)
+    if libraries.source_of("libcuda") and not libraries.cuda:
+        # NVIDIA_REQUIRE_CUDA goes unjudged meanwhile, so the next start asks again.
+        stamps[home] = "never current"
     for name in files.list_directory(f"{home}/views"):
         _make_view(libraries, [] if name == "none" else name.split("+"))
     if capabilities is not None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from hook.config import Config
-from hook.driver import stocking
+from hook.driver import stocking, store
 from tests.lab import system
 from tests.lab.base import sh
 from tests.lab.host import CONFIG, NVIDIA_CONFIG
@@ -168,3 +168,10 @@ def test_no_file_of_the_store_is_ever_writable_by_others(host, monkeypatch):
     assert modes
     assert not any(mode & 0o022 for mode in modes)
     assert sh("find", STORE, "!", "-type", "l", "-perm", "/022") == ""
+
+
+def test_a_cuda_version_that_could_not_be_learnt_is_asked_for_again(host, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(stocking, "_cuda_version", lambda libraries: "")
+        assert store.find(Config(), host.version).cuda == ""
+    assert store.find(Config(), host.version).cuda == "12.4"
