@@ -36,7 +36,7 @@ _LARGE_PRIME = 2**128 - 159
 def apply(plan: Plan, spec: Spec, config: Config, systemd: bool) -> None:
     additions = Additions(spec)
     pending = []
-    present = {device.get("path") for device in spec.items("linux.devices", dict)}
+    present = {str(device.get("path")) for device in spec.items("linux.devices", dict)}
     additions.extend(
         "linux.devices",
         [
@@ -59,10 +59,9 @@ def apply(plan: Plan, spec: Spec, config: Config, systemd: bool) -> None:
         plan.nodes, spec, additions, config, systemd
     ):
         pending.append("access")
-    if config.no_additional_gids or spec.has_namespace("user"):
-        access.warn_of_groups(plan.nodes, spec)
-    else:
+    if not config.no_additional_gids and not spec.has_namespace("user"):
         additions.extend("process.user.additionalGids", [*access.missing_groups(plan.nodes, spec)])
+    access.warn_of_groups(plan.nodes, spec)
 
     mounts = _edit_root(plan, spec) if _can_do_without_hook(plan) else None
     if mounts is None:

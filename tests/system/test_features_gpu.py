@@ -358,6 +358,14 @@ def test_nodes_of_a_group_and_a_user_who_is_not_root(host, gpu):
         assert any("--group-add 44" in warning for warning in warnings())
 
 
+@both_ways
+def test_the_root_group_is_named_and_never_added(host, gpu):
+    os.chmod(host.gpus[0].node, 0o660)
+    status = Path(f"/proc/{gpu.start(user=(1000, 1000)).pid}/status").read_text()
+    assert "0" not in status.split("Groups:")[1].partition("\n")[0].split()
+    assert "--group-add 0" in warnings()[0]
+
+
 @every_way
 def test_a_driver_root_with_the_nodes_still_in_dev(host, gpu):
     host.uninstall()
@@ -418,12 +426,11 @@ def test_other_platforms_are_refused_by_name(host, gpu, name, sign):
     assert gpu.run(gpus=None).returncode == 0
 
 
-@ways("shim")
 @pytest.mark.parametrize("userns", [False, True])
 @pytest.mark.parametrize("runtime", ["runc", "crun"])
-def test_the_shim_forbids_making_nodes(host, gpu, runtime, userns):
+def test_the_shim_forbids_making_nodes(containers, runtime, userns):
     """The simulated driver is not in a container's own /proc, so an earlier hook puts it there."""
-    container = gpu.make(runtime=runtime, userns=userns)
+    container = containers.make(gpus="0", via="shim", runtime=runtime, userns=userns)
     driver = inside(container, "/proc/driver")
     script = f"mount -t tmpfs lab {driver}; mkdir {driver}/nvidia; cd {driver}/nvidia"
     script += "; cp /proc/driver/nvidia/params ."
