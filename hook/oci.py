@@ -50,7 +50,20 @@ def parse_state(data: bytes) -> State:
         raise InputError(f"the state's bundle is {quote(bundle)}, not an absolute path; {advice}")
     if type(pid) is not int or not 0 < pid < 2**31:
         raise InputError(f"the state's pid is {quote(pid)}, not a process; {advice}")
+    if bundle == "/" and "root" in state:
+        bundle = _bundle_that_crun_lost(str(state["root"]))
     return State(str(state.get("id", ""))[:256], pid, bundle)
+
+
+def _bundle_that_crun_lost(rootfs: str) -> str:
+    """crun reports its working directory, which it loses on making nodes for a user namespace."""
+    command = files.read_text(f"/proc/{os.getppid()}/cmdline")
+    words = command.replace("\0--bundle=", "\0-b\0").split("\0")
+    named = [words[at + 1] for at, word in enumerate(words[:-1]) if word in ("-b", "--bundle")]
+    for path in (*named[:1], os.path.dirname(rootfs)):
+        if path.startswith("/") and os.path.isfile(f"{path}/config.json"):
+            return path
+    return "/"
 
 
 def read_spec(path: str) -> bytes:

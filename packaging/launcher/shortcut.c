@@ -232,7 +232,7 @@ static char *bundle_of(struct text state) {
     for (at++; bundle && *at != '"'; *end++ = *at++)
         if (*at == '\\' && *++at != '/')
             return NULL;
-    return bundle && *bundle == '/' ? bundle : NULL;
+    return bundle && *bundle == '/' && bundle[1] ? bundle : NULL;
 }
 
 static bool is_sound(struct text spec) {
