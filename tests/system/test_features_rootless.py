@@ -4,7 +4,6 @@ import os
 import shutil
 import stat
 import subprocess
-from itertools import product
 from pathlib import Path
 
 import pytest
@@ -100,10 +99,8 @@ def test_a_rootless_runtime(host, containers, user, via, runtime, store):
 
 
 @pytest.mark.parts("podman-4.3", "runc-1.1.5")
-@pytest.mark.parametrize(
-    ("via", "runtime"),
-    [("cdi", "runc-1.1.5"), *product(["hook", "shim"], ["runc-1.1.5", "crun"])],
-)
+@pytest.mark.parametrize("via", ["hook", "shim", "cdi"])
+@pytest.mark.parametrize("runtime", ["runc-1.1.5", "crun"])
 def test_rootless_podman(host, user, gpuhook, via, runtime):
     engines = Engines(host, "old")
     engines.add("podman")
@@ -166,3 +163,13 @@ def test_rootless_docker(host, user):
     for request in (["--gpus=device=2"], ["--runtime=gpuhook", "--env=NVIDIA_VISIBLE_DEVICES=2"]):
         options = ["--rm", "--network=none", "--pull=never", *request]
         assert_gets_gpu_2(docker("run", *options, IMAGE, "sh", "-ec", PROBE), host)
+
+
+@pytest.mark.parametrize("runtime", ["crun-1.21", "crun"])
+def test_crun_with_devices_in_a_user_namespace(host, containers, runtime):
+    """It then tells its hooks that the bundle is /."""
+    options = {"runtime": runtime, "userns": True, "devices": [host.gpus[2].node]}
+    checked(containers.run(**options))
+    host.make_socket("mps")  # This makes the shim add a hook.
+    for via in ("hook", "shim"):
+        assert_gets_gpu_2(containers.run("probe", "report", gpus="2", via=via, **options), host)
