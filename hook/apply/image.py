@@ -107,7 +107,12 @@ def merged_cache(
 
 
 def _link(image: Image, link: Link, outcome: Outcome) -> None:
-    status = image.entry(link.path)
+    parent, name = image.place(link.path)
+    try:
+        os.symlink(link.target, name, dir_fd=parent)
+        return
+    except OSError:
+        status = image.entry(link.path)  # Nearly always, something is there already.
     if status and link.source and stat.S_ISREG(status.st_mode) and status.st_size:
         # The image's own file is hidden, not destroyed.
         outcome.covers.append(Mount(link.source, link.path, executable=True))

@@ -86,10 +86,10 @@ class Image(Root):
 
     def place(self, path: str) -> tuple[int, str]:
         """The parent directory of `path`, made if need be, and its last name."""
-        parent, name = os.path.split(path)
+        parent, _, name = path.rpartition("/")
         if name in ("", ".", ".."):
             raise path_error(errno.EINVAL, path)
-        return self.directory(parent), name
+        return self.directory(parent or "/"), name
 
     def entry(self, path: str) -> os.stat_result | None:
         """What is at `path` itself, link or not. Makes the parent directory."""

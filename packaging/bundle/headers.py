@@ -1,5 +1,6 @@
 """The launcher's generated headers, which keep its C in step with the Python source."""
 
+import ast
 import importlib.util
 import json
 import marshal
@@ -50,6 +51,19 @@ def start_modules() -> list[str]:
     return [line for line in lines if line and not line.startswith("#")]
 
 
+def without_types(path: Path) -> ast.Module:
+    """Signatures' annotations are strings that every start would load, and none would read."""
+    tree = ast.parse(path.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            node.returns = None
+        elif isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            node.test = ast.copy_location(ast.Constant(False), node.test)
+    return tree
+
+
 def frozen() -> str:
     """Python finds a frozen module with no system call."""
     sources = {"__main__": HERE / "main.py"}
@@ -61,7 +75,7 @@ def frozen() -> str:
             sources[name] = Path(spec.origin)
     arrays, rows = [], []
     for number, (name, path) in enumerate(sources.items()):
-        code = marshal.dumps(compile(path.read_bytes(), f"<{name}>", "exec", optimize=2))
+        code = marshal.dumps(compile(without_types(path), f"<{name}>", "exec", optimize=2))
         arrays.append(
             f"static const unsigned char code{number}[] = {{{','.join(map(str, code))}}};"
         )
