@@ -28,7 +28,8 @@ class Process(Record):
     unit: str | None = None
 
     def is_our_nvml(self) -> bool:
-        return self.name == NVML_PROCESS
+        """Not by its name alone, which any container can take."""
+        return self.name == NVML_PROCESS and processes.is_in_our_namespace(self.pid)
 
     def label(self) -> str:
         owner = (

@@ -18,4 +18,5 @@ def of(config: Config, version: str) -> str:
         manifest = files.read_document(f"{home}/{store.MANIFEST}", store.FORMAT) or {}
         if manifest.get("root"):
             return HOST if manifest["root"] == "/" else CONTAINER
-    return UNKNOWN
+    # The host's packages were upgraded under its module, before the store had seen them.
+    return HOST if discovery.installed_versions("/", config) else UNKNOWN

@@ -12,17 +12,19 @@ _TIMEOUT_SECONDS = 30
 def load(module: str) -> None:
     """A failure is only logged: the driver's state then says what is missing."""
     for program in places.find_programs("modprobe")[:1]:
-        # -b: an administrator who blacklisted the module meant it.
-        child = subprocess.Popen(
-            [program, "-b", module],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env={"PATH": places.FALLBACK_PATH},
-            cwd="/",
-        )
         try:
+            # -b: an administrator who blacklisted the module meant it.
+            child = subprocess.Popen(
+                [program, "-b", module],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={"PATH": places.FALLBACK_PATH},
+                cwd="/",
+            )
             outcome = f"exited with {child.wait(_TIMEOUT_SECONDS)}"
         except subprocess.TimeoutExpired:
             outcome = f"is still running after {_TIMEOUT_SECONDS} s"
+        except OSError as error:
+            outcome = f"could not be run: {error.strerror}"
         log.event("info", "modprobe", f"modprobe {module} {outcome}")

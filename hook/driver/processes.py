@@ -28,6 +28,14 @@ def name(pid: int) -> str:
     return files.read_text(f"/proc/{pid}/comm").removesuffix("\n")
 
 
+def is_in_our_namespace(pid: int) -> bool:
+    """Of pids. A process that has just ended counts, since it is nobody's obstacle."""
+    try:
+        return os.readlink(f"/proc/{pid}/ns/pid") == os.readlink("/proc/self/ns/pid")
+    except OSError as error:
+        return error.errno in (errno.ENOENT, errno.ESRCH)
+
+
 def parse_stat(text: str) -> tuple[str, int] | None:
     """The state and the start time in /proc/PID/stat, where the name may hold anything."""
     fields = text.rpartition(") ")[2].split()

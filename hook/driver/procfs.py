@@ -12,6 +12,8 @@ from hook.driver import kernel
 from hook.driver.inventory import Gpu
 
 _READ_SECONDS = 2.5
+# Used only on a starved host, where giving up on the child would cost every GPU.
+_SLACK_SECONDS = 5
 _SILENT = "does not answer (the kernel module did not describe it)"
 
 
@@ -25,7 +27,8 @@ def parse(information: Mapping[str, str]) -> list[Gpu]:
     index: int | None = 0
     for bus_id, text in information.items():
         fields = kernel.parse_fields(text)
-        if fields.get("GPU Excluded") == "Yes":
+        # The second is the older drivers' word.
+        if "Yes" in (fields.get("GPU Excluded"), fields.get("Blacklisted")):
             continue
         minor, uuid = fields.get("Device Minor", ""), fields.get("GPU UUID", "")
         known = minor.isascii() and minor.isdecimal() and len(minor) <= 3
@@ -94,6 +97,6 @@ def _read_information() -> dict[str, str]:
         return dict(texts)
 
     try:
-        return ctypes_nvml.call_isolated(read_all, _READ_SECONDS + 1)
+        return ctypes_nvml.call_isolated(read_all, _READ_SECONDS + _SLACK_SECONDS)
     except ctypes_nvml.NvmlError:
         return texts

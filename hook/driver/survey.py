@@ -39,7 +39,9 @@ def obtain(
     if not places.writable(places.run_dir()):
         return known or ask(config, libraries, config.nvml_deadline_seconds, user)
     identity = kernel.load_identity()
-    end = time.monotonic() + (_PATIENCE_SECONDS if known else config.nvml_deadline_seconds)
+    # An answer from procfs has no MIG devices, so to go on with it is to be refused.
+    can_go_on = known and (known.source == inventory.NVML or not migs)
+    end = time.monotonic() + (_PATIENCE_SECONDS if can_go_on else config.nvml_deadline_seconds)
     pause = 0.002
     launches = 0
     while _is_steady(identity, libraries):
@@ -190,7 +192,7 @@ def keep(found: Inventory, identity: list[object], migs: list[object]) -> None:
     """Put a new answer on file. The identities are those from before it was asked for."""
     earlier = inventory.cached(migs=False)
     if found.source == inventory.PROCFS and earlier:
-        found = found.replace(gpus=_with_known_losses(found, earlier))
+        found = found.replace(gpus=_with_what_was_known(found, earlier))
     _save(found, identity, migs)
     if found.source == inventory.NVML:
         files.remove(f"{places.run_dir()}/{inventory.file_name(inventory.PROCFS)}")
@@ -198,10 +200,17 @@ def keep(found: Inventory, identity: list[object], migs: list[object]) -> None:
         files.remove(f"{places.run_dir()}/{inventory.file_name(inventory.NVML)}")
 
 
-def _with_known_losses(found: Inventory, earlier: Inventory) -> list[inventory.Gpu]:
-    """procfs still describes a lost GPU, and only NVML can say that it is back."""
-    lost = {gpu.bus_id: gpu.fault for gpu in earlier.gpus if gpu.fault.startswith("is lost")}
-    return [gpu.replace(fault=lost.get(gpu.bus_id, gpu.fault)) for gpu in found.gpus]
+def _with_what_was_known(found: Inventory, earlier: Inventory) -> list[inventory.Gpu]:
+    """Only NVML can say that a lost GPU is back, or that its order is not that of the bus."""
+    known = {gpu.bus_id: gpu for gpu in earlier.gpus}
+
+    def merged(gpu: inventory.Gpu) -> inventory.Gpu:
+        before = known.get(gpu.bus_id, gpu)
+        if before.fault.startswith("is lost"):
+            return gpu.replace(index=before.index, fault=before.fault)
+        return gpu if before.index is None else gpu.replace(index=before.index)
+
+    return [merged(gpu) for gpu in found.gpus]
 
 
 def _fall_back(reason: str, identity: list[object], migs: bool) -> Inventory:

@@ -39,7 +39,8 @@ def expect_driver() -> None:
 def end_our_nvml() -> None:
     """Also those that hold nothing yet: an initialisation would load the module again."""
     for pid in processes.pids():
-        if (status := processes.status(pid)) and processes.name(pid) == NVML_PROCESS:
+        status = processes.status(pid)
+        if status and processes.name(pid) == NVML_PROCESS and processes.is_in_our_namespace(pid):
             processes.send(pid, status[1], signal.SIGKILL)
 
 

@@ -1,5 +1,6 @@
 """`gpuhook driver`. What unloads a module is in test_driver_guest.py."""
 
+import json
 import os
 import subprocess
 import sys
@@ -103,6 +104,14 @@ def test_the_hosts_own_driver_is_left_alone(host, gpuhook, prepare):
     assert not list(RUN.glob("driver-*"))
 
 
+def test_the_hosts_driver_is_left_alone_after_an_upgrade_that_the_store_missed(host, prepare):
+    host.load("535.247.01")
+    make_drm_node(host, "/dev/full")
+    holder = hold(host, "/dev/full")
+    assert prepare(NEXT_VERSION, "--stop-holders", status=3)["verdict"] == "host-managed"
+    assert holder.poll() is None
+
+
 def test_a_restarted_driver_pod_reuses_its_module(host, gpuhook, prepare):
     use_driver_container(host)
     gpuhook("info")
@@ -151,6 +160,42 @@ def test_nobody_is_stopped_when_prepare_itself_is_a_holder(host):
         result = run(product_program("gpuhook"), *command, stdin=device)
     assert (result.returncode, holder.poll()) == (4, None)
     assert "neither PID 1 nor itself" in result.stdout
+
+
+def test_nobody_is_stopped_when_pid_1_is_a_holder(host):
+    use_driver_container(host)
+    make_drm_node(host, "/dev/full")
+    # A new PID namespace needs a /proc of its own, with the simulated driver in it.
+    script = f"""
+        mkdir {host.scratch}/proc && cd {host.scratch} && mount -t proc proc proc
+        mount --rbind /proc/driver proc/driver && mount --bind /proc/devices proc/devices
+        mount --rbind proc /proc
+        trap 'echo signalled' TERM
+        exec 3</dev/full
+        sleep 9999 &
+        (exec setpriv --bounding-set=-sys_module "$@" 3<&-) || echo "status $?"
+        kill $! && wait $! || echo "the other holder ended with $?"
+    """
+    flags = ("--version", NEXT_VERSION, "--stop-holders", "--force", "--timeout", "0", "--json")
+    command = (product_program("gpuhook"), "driver", "prepare", *flags)
+    printed = sh("unshare", "--pid", "--fork", "--mount", "sh", "-ec", script, "sh", *command)
+    outcome, end = json.JSONDecoder().raw_decode(printed)
+    assert "neither PID 1 nor itself" in outcome["message"]
+    assert [it["pid"] == 1 for it in outcome["holders"]["processes"]] == [True, False]
+    assert (outcome["stopped"], outcome["killed"]) == ([], [])
+    assert printed[end:].strip() == "status 4\nthe other holder ended with 143"
+
+
+def test_a_container_is_not_taken_for_our_nvml_by_its_name(host, containers, prepare):
+    use_driver_container(host)
+    make_drm_node(host, "/dev/full")
+    script = (
+        "exec 3</dev/full; printf gpuhook-nvml >/proc/$$/comm; echo held; sleep 9999 3<&- & wait"
+    )
+    container = containers.start(args=["sh", "-c", script])
+    wait_for(lambda: "held" in container.output, "the container to open the node")
+    assert f"gpuhook-nvml (pid {container.pid}" in prepare(NEXT_VERSION, status=4)["message"]
+    assert container.state()["status"] == "running"
 
 
 def test_one_prepare_at_a_time(host, gpuhook):

@@ -201,6 +201,31 @@ def test_a_lost_gpu_stays_lost_when_nvml_then_fails(host, containers):
     assert "is lost" in refusal(containers, gpus="2")
 
 
+def test_a_fallback_keeps_the_order_that_nvml_gave(host, containers):
+    host.lose(2)
+    host.nvml.publish([host.gpus[1], host.gpus[0], *host.gpus[2:]])
+    assert_gets(containers.report(gpus="0"), host, 1)
+    host.nvml.fail(nvml.VERSION_MISMATCH)
+    for _ in range(2):
+        await_quiet()
+        age_the_cache()
+        containers.report(gpus="3")
+        await_quiet()
+        assert not CACHE.exists()
+        assert_gets(containers.report(gpus="0"), host, 1)
+
+
+def test_a_mig_request_waits_for_an_nvml_that_has_recovered(host, containers):
+    mig = host.partition(4, 1)[0]
+    host.nvml.fail(nvml.VERSION_MISMATCH)
+    containers.report(gpus="0")
+    await_quiet()
+    host.nvml.heal()
+    host.nvml.crawl(1.5)
+    age_the_cache()
+    assert containers.report(gpus=mig.uuid).allowed_caps == set(mig.caps)
+
+
 def test_a_gpu_that_falls_off_the_bus_is_refused_from_a_warm_cache(host, containers):
     assert_gets(containers.report(gpus="4"), host, 4)
     fall_off_the_bus(host, 4)

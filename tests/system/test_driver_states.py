@@ -243,3 +243,10 @@ def test_an_installed_module_is_loaded_if_that_is_allowed(host, containers, allo
     else:
         assert "modprobe nvidia-uvm" in refusal(containers, **options)
     assert messages("modprobe") == "modprobe nvidia-uvm exited with 0" * allowed
+
+
+def test_a_modprobe_that_cannot_run_leaves_the_driver_absent(host, containers):
+    host.unload()
+    host.cleanups.callback(write("/usr/local/sbin/modprobe", "no program", 0o755).unlink)
+    assert_untouched(containers.make(gpus="0", env=CPU))
+    assert messages("modprobe") == "modprobe nvidia could not be run: Exec format error"

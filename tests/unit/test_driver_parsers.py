@@ -74,9 +74,10 @@ def test_only_character_majors(character, block):
 
 
 @given(st.lists(st.tuples(st.integers(0, 253), st.booleans()), max_size=9))
-def test_indices_skip_excluded_gpus(gpus):
+@pytest.mark.parametrize("key", ["GPU Excluded", "Blacklisted"])
+def test_indices_skip_excluded_gpus(key, gpus):
     texts = {
-        f"0000:{bus:02x}:00.0": f"Device Minor: {minor}\nGPU Excluded: {'Yes' if out else 'No'}\n"
+        f"0000:{bus:02x}:00.0": f"Device Minor: {minor}\n{key}: {'Yes' if out else 'No'}\n"
         for bus, (minor, out) in enumerate(gpus)
     }
     kept = [minor for minor, out in gpus if not out]
@@ -186,3 +187,10 @@ def test_open_devices(monkeypatch, has_statx):
     with open("/dev/full"):
         assert (1, 7) in set(processes.open_devices(os.getpid()))
     assert (1, 7) not in set(processes.open_devices(os.getpid()))
+
+
+def test_pid_1_gets_no_signal(monkeypatch):
+    sent = []
+    monkeypatch.setattr(processes, "_send_by_pidfd", lambda _, number: not sent.append(number))
+    assert not processes.send(1, processes.status(1)[1], 0)
+    assert not sent
