@@ -4,7 +4,7 @@ device rules last."""
 from __future__ import annotations
 
 from hook import cdi, log, oci, pipeline, places, request
-from hook.errors import ContainerError, DeviceError, describe
+from hook.errors import DeviceError, describe
 from hook.request import devices
 
 TYPE_CHECKING = False
@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from hook.config import Config
     from hook.plan import Plan
     from hook.request import Request
+
+    # By path, the major and minor. A node that came as a mount has none.
+    Given = dict[str, tuple[object, object] | None]
 
 _OUT_OF_DATE = "the CDI spec is out of date; run `gpuhook refresh`, or generate it again"
 
@@ -36,9 +39,8 @@ def _run() -> None:
     if broken:
         raise broken
     log.Sinks.debug_file = config.hook_log
-    if not spec.has_namespace("mount"):
-        raise ContainerError("the container has no mount namespace; add one to its spec")
-    given = _given_nodes(spec)
+    rootfs = spec.rootfs()
+    given = given_nodes(spec)
     asked = request_of(spec, given, config)
     if asked is None:
         return
@@ -52,11 +54,11 @@ def _run() -> None:
     from hook.apply import access, live
 
     if oci.SHIM_FIELD not in spec.document:
-        live.apply_files(plan, state.pid, spec.rootfs(), spec.get("linux.mountLabel", str))
+        live.apply_files(plan, state.pid, rootfs, spec.get("linux.mountLabel", str))
     access.grant(state.pid, plan.nodes, config, spec)
 
 
-def request_of(spec: oci.Spec, given: set[str], config: Config) -> Request | None:
+def request_of(spec: oci.Spec, given: Given, config: Config) -> Request | None:
     """The devices that the engine gave, with the image's requirements, and nothing more.
 
     An image can set the identity variables too. So one counts only if its node is in the spec,
@@ -78,16 +80,27 @@ def request_of(spec: oci.Spec, given: set[str], config: Config) -> Request | Non
     return asked and asked.replace(devices=tuple(dict.fromkeys(names)), features=())
 
 
-def check_nodes(plan: Plan, given: set[str]) -> None:
+def check_nodes(plan: Plan, given: Given) -> None:
     for node in plan.nodes:
         name = node.path.rpartition("/")[2].removeprefix("nvidia").removeprefix("-cap")
-        if name.isdigit() and node.path not in given:
+        if not name.isdigit():
+            continue
+        if node.path not in given:
             raise DeviceError(f"the device that was asked for is now {node.path}: {_OUT_OF_DATE}")
+        # An engine can put any node at any path, as with --device /dev/nvidia3:/dev/nvidia0.
+        if given[node.path] not in (None, (node.major, node.minor)):
+            raise DeviceError(
+                f"the container's {node.path} is not the host's; give each device its own name, "
+                "or run `gpuhook refresh`"
+            )
 
 
-def _given_nodes(spec: oci.Spec) -> set[str]:
+def given_nodes(spec: oci.Spec) -> Given:
     """Without root, Podman turns a device into a mount."""
-    paths = {str(device.get("path")) for device in spec.items("linux.devices", dict)}
+    nodes: Given = {
+        str(device.get("path")): (device.get("major"), device.get("minor", 0))
+        for device in spec.items("linux.devices", dict)
+    }
     if places.is_rootless():
-        paths |= {target for source, target in spec.mounts() if source.endswith(target)}
-    return {path for path in paths if path.startswith("/dev/nvidia")}
+        nodes |= {target: None for source, target in spec.mounts() if source.endswith(target)}
+    return {path: numbers for path, numbers in nodes.items() if path.startswith("/dev/nvidia")}

@@ -52,7 +52,8 @@ def update_ldcache(image: Image, folders: Sequence[str]) -> None:
     image.write(LOADER_CONF, os.fsencode("".join(f"{folder}\n" for folder in folders)))
     image.write(ldcache.PATH, image_writer.merged_cache(image, [*entries.values()]))
     if found.is_musl:
-        _extend_musl_path(image, folders)
+        listed = dict.fromkeys([*folders, *found.musl_path])
+        image.write(layout.MUSL_PATH_FILE, os.fsencode("\n".join([*listed, ""])))
 
 
 def enable_cuda_compat(image: Image, driver_version: str) -> None:
@@ -140,12 +141,3 @@ def _register(image: Image, folder: str) -> list[ldcache.Entry]:
             if status and (flags := libraries.get(descriptors.identity(status))):
                 entries.append(ldcache.Entry(name, f"{folder}/{name}", flags))
     return entries
-
-
-def _extend_musl_path(image: Image, folders: Sequence[str]) -> None:
-    path = f"/etc/ld-musl-{layout.MACHINE}.path"
-    try:
-        listed = os.fsdecode(image.read(path, files.MIB)).replace(":", "\n").split()
-    except OSError:
-        listed = ["/lib", "/usr/local/lib", "/usr/lib"]
-    image.write(path, os.fsencode("\n".join([*dict.fromkeys([*folders, *listed]), ""])))

@@ -52,7 +52,14 @@ def refresh(config: Config, config_path: str = "") -> Refreshed:
         with _lock():
             choices = generate.Choices(config_path=config_path)
             spec, result.notes = generate.generate(driver, config, choices)
-            result.spec = _publish(generate.render(spec, "yaml"))
+            data = generate.render(spec, "yaml")
+            if rival := rival_of(data, cdi.SPEC_PATH):
+                result.notes.append(
+                    f"the CDI spec is skipped: {rival} defines the same devices, and a second "
+                    "file would hide them; remove it, and run `gpuhook refresh`"
+                )
+            else:
+                result.spec = _publish(data)
     except (UnavailableError, DeviceError) as error:
         skipped = "the CDI spec is" if result.store else "the driver store and the CDI spec are"
         result.notes.append(f"{skipped} skipped: {error.args[0]}")
@@ -61,10 +68,22 @@ def refresh(config: Config, config_path: str = "") -> Refreshed:
     return result
 
 
+def rival_of(data: bytes, path: str) -> str:
+    """The spec whose devices would be lost if `data` became a new file beside it."""
+    if os.path.exists(path):
+        return ""
+    defined = specs.survey([os.path.dirname(path)]).devices
+    return next((defined[name] for name in specs.summarise(data).names if name in defined), "")
+
+
+def is_published() -> bool:
+    return _is_ours(_read(cdi.SPEC_PATH))
+
+
 def withdraw() -> bool:
     """Remove our spec, and put back the one that it replaced. False if it was not there."""
     with _lock():
-        if not _is_ours(_read(cdi.SPEC_PATH)):
+        if not is_published():
             return False
         if theirs := _read(_SET_ASIDE):
             files.write_atomic(cdi.SPEC_PATH, theirs)

@@ -64,6 +64,10 @@ class Engine:
     def process(self) -> Process | None:
         return None
 
+    def needs_restart(self) -> bool:
+        """Asked once the links are made, which is after `plan`."""
+        return self.must_restart
+
     def config_problem(self, options: Options | None) -> str:
         """What the engine's own checker says of the files on disk; "" if nothing, or it has none.
 

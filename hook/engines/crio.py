@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from hook import places
 from hook.engines import daemons, disk, wrapped
 from hook.engines.base import NO_ANSWER, Edit, Engine, Options, same_file
 from hook.engines.daemons import Process
@@ -52,6 +53,13 @@ def configure(earlier: list[Document], drop_in: Document, options: Options) -> s
     return str(model.get("runtime_path") or name)
 
 
+def shims_in_use() -> list[str]:
+    """The shim of each running container that has one, as its monitor was told."""
+    monitors = daemons.processes("conmon", "conmonrs")
+    programs = [path for monitor in monitors for path in monitor.flags("-r", "--runtime")]
+    return [path for path in programs if os.path.basename(path) in places.SHIM_NAMES]
+
+
 class Crio(Engine):
     name = "crio"
     programs = ("crio",)
@@ -92,6 +100,18 @@ class Crio(Engine):
         named = [document.get(("crio", "api", "listen"), str) for document in earlier + later]
         listen = process.path_flag("--listen", default=[DEFAULT_SOCKET, *filter(None, named)][-1])
         return set() if daemons.get_json(listen, "/info") else {NO_ANSWER}
+
+    def restart_risk(self, process: Process, unit: str) -> str:
+        """As it starts, CRI-O deletes each pod whose handler is gone."""
+        earlier, later = self._other_files()
+        handled = {
+            str(lookup(handler, RUNTIMES.program))
+            for document in (*earlier, disk.read_document(self.drop_in, "toml"), *later)
+            for handler in (document.get(RUNTIMES.table, dict) or {}).values()
+        }
+        if count := sum(shim not in handled for shim in shims_in_use()):
+            return f"it would drop the running containers of a handler that is gone ({count})"
+        return super().restart_risk(process, unit)
 
     def _other_files(self) -> tuple[list[Document], list[Document]]:
         """What CRI-O reads before our drop-in and after it: every file, whatever its suffix."""

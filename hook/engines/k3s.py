@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 
-from hook.engines import daemons, disk
-from hook.engines.base import Edit, Engine, Options
+from hook import places
+from hook.engines import daemons, disk, host
+from hook.engines.base import Edit, Engine, Options, same_file
 from hook.engines.daemons import Process
 
 DEFAULT_FILE = "/etc/rancher/k3s/config.yaml"
@@ -17,6 +19,8 @@ _DEFAULT_RUNTIME = b"# Written by gpuhook install.\ndefault-runtime: nvidia\n"
 class K3s(Engine):
     name = "k3s"
     programs = ("k3s",)
+    # The program of the nvidia runtime that it runs with.
+    _listed = ""
 
     def process(self) -> Process | None:
         return next(daemons.processes("k3s-server", "k3s-agent"), None)
@@ -24,9 +28,18 @@ class K3s(Engine):
     def plan(self, options: Options) -> list[Edit]:
         # The runtime itself comes from the link on PATH.
         if process := self.process():
-            is_listed = _SHIM.encode() in (disk.read_file(GENERATED_FILE) or b"")
-            self.must_restart = not is_listed and not process.could_find(_SHIM)
+            generated = os.fsdecode(disk.read_file(GENERATED_FILE) or b"")
+            self._listed = [*re.findall(f"""["']([^"'\n]*{_SHIM})["']""", generated), ""][0]
+            self.must_restart = not self._listed and not process.could_find(_SHIM)
         if not options.set_as_default:
             return []
         path = os.path.join(f"{self.config_file or DEFAULT_FILE}.d", "zz-gpuhook.yaml")
         return [Edit(path, "whole", disk.read_file(path), _DEFAULT_RUNTIME)]
+
+    def needs_restart(self) -> bool:
+        """It also keeps NVIDIA's program, by its full path, after our link has hidden that."""
+        ours, process = host.target_of(_SHIM), self.process()
+        if not self._listed or not process or same_file(self._listed, ours):
+            return self.must_restart
+        links = [path for path in places.find_programs(_SHIM) if same_file(path, ours)]
+        return any(os.lstat(path).st_ctime >= process.started_at for path in links)

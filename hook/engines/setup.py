@@ -11,7 +11,7 @@ from hook import files, places
 from hook.engines import host, ledger
 from hook.engines.base import Engine, Options
 from hook.engines.containerd import Containerd
-from hook.engines.crio import Crio
+from hook.engines.crio import Crio, shims_in_use
 from hook.engines.daemons import EngineError
 from hook.engines.docker import Docker
 from hook.engines.host import Host
@@ -48,7 +48,7 @@ def require_root(command: str) -> None:
 def choose(names: Sequence[str], config_file: str, record: Ledger) -> list[Engine]:
     """The engines that are named, or else those that are found."""
     engines = [
-        make(config_file or record.parts.get(name, ledger.Installed()).config_file)
+        make(config_file) if config_file else _as_it_runs(make, record.parts.get(name))
         for name, make in ENGINES.items()
         if name in names or not names
     ]
@@ -59,6 +59,15 @@ def choose(names: Sequence[str], config_file: str, record: Ledger) -> list[Engin
             f"none of {', '.join(ENGINES)} was found; install one, or name it with --engine"
         )
     return engines
+
+
+def _as_it_runs(make: Callable[[str], Engine], part: ledger.Installed | None) -> Engine:
+    """With the file of the last install, unless the engine runs with another and not with that."""
+    found = make("")
+    if part is None:
+        return found
+    recorded = make(part.config_file)
+    return found if found.process() and not recorded.process() else recorded
 
 
 def plan(engines: Sequence[Engine], options: Options, record: Ledger) -> list[Change]:
@@ -90,6 +99,8 @@ def plan_removal(names: Sequence[str], record: Ledger) -> list[Change]:
 
 def _tasks_on_shim(engine: str) -> int:
     """containerd notes each task's runtime, and calls it for every later exec and stop."""
+    if engine == Crio.name:
+        return len(shims_in_use())
     namespace = {Docker.name: "moby", Containerd.name: "k8s.io"}.get(engine)
     notes = glob.glob(f"{_TASKS}/{namespace}/*/runtime") if namespace else []
     return sum(os.path.basename(files.read_text(path)) in places.SHIM_NAMES for path in notes)

@@ -122,7 +122,7 @@ class Transaction:
         self._identity = self._process.identity if self._process else ""
         known = self._previous or Installed()
         self._is_stale = bool(self._identity) and known.stale_process == self._identity
-        self._must_restart = change.engine.must_restart or (
+        self._must_restart = change.engine.needs_restart() or (
             self._is_stale and known.must_restart and change.options is not None
         )
         self._has_restarted = False

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import click
 
 from hook import cdi, places
-from hook.cdi.refresh import refresh, withdraw
+from hook.cdi.refresh import is_published, refresh, withdraw
 from hook.cli import cdi_output, changes, running
 from hook.cli.commands.refresh import show
 from hook.cli.output import print_line
@@ -72,6 +72,8 @@ def command(
         planned = setup.plan([host, *engines], options, record)
         refreshed = None
         if not dry_run:
+            # A package's units publish it with no install, and containers may depend on it.
+            had_spec = is_published()
             try:
                 setup.carry_out(planned[:1], record, restart)
                 # After the links, which would make the store search the host again, and before
@@ -79,7 +81,7 @@ def command(
                 refreshed = refresh(options.settings, cdi_output.named_config())
                 setup.carry_out(planned[1:], record, restart)
             finally:
-                if not record.parts:
+                if not record.parts and not had_spec:
                     withdraw()
     changes.show(planned, as_json, refresh=refreshed and asdict(refreshed))
     if refreshed and not as_json:

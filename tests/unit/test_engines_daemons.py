@@ -1,0 +1,114 @@
+"""What running engines mean for an install: which file is theirs, and when a restart is due."""
+
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from hook.cli.commands import install, uninstall
+from hook.engines import crio, daemons, docker, host, k3s, ledger, setup
+from hook.engines.base import Options
+from hook.engines.daemons import EngineError, Process
+from hook.errors import InputError
+
+SHIM = "/opt/gpuhook/bin/gpuhook-runtime"
+
+
+@pytest.fixture
+def running(monkeypatch):
+    """The host's processes, as argument lists by name."""
+    table = {}
+
+    def processes(*names):
+        return (Process(os.getpid(), (name, *table[name]), 0) for name in names if name in table)
+
+    monkeypatch.setattr(daemons, "processes", processes)
+    monkeypatch.setattr(daemons, "has_systemd", lambda: False)
+    monkeypatch.setattr(docker.Docker, "config_problem", lambda *_: "")
+    return table
+
+
+def test_crio_is_not_restarted_without_the_handler_of_a_running_container(tmp_path, running):
+    engine, daemon = crio.Crio(f"{tmp_path}/crio.conf"), Process(0, (), 0)
+    running["conmon"] = ["-r", "/usr/bin/crun"]
+    assert engine.restart_risk(daemon, "crio.service") == ""
+    running["conmon"] = ["-r", SHIM]
+    assert "a handler that is gone (1)" in engine.restart_risk(daemon, "crio.service")
+    Path(engine.drop_in).parent.mkdir()
+    Path(engine.drop_in).write_text(f'[crio.runtime.runtimes.nvidia]\nruntime_path = "{SHIM}"\n')
+    assert engine.restart_risk(daemon, "crio.service") == ""
+
+
+def test_k3s_restarts_to_leave_nvidias_program(tmp_path, running, monkeypatch):
+    ours, link = tmp_path / "shim", tmp_path / "nvidia-container-runtime"
+    ours.touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(host, "target_of", lambda name: str(ours))
+    monkeypatch.setattr(k3s, "GENERATED_FILE", f"{tmp_path}/config.toml")
+    running["k3s-server"] = []
+
+    def needs_restart(listed, started_at):
+        Path(k3s.GENERATED_FILE).write_text(f'  BinaryName = "{listed}"\n')
+        monkeypatch.setattr(Process, "started_at", started_at)
+        engine = k3s.K3s()
+        engine.plan(Options(SHIM))
+        return engine.needs_restart()
+
+    nvidias = "/nvidia/nvidia-container-runtime"
+    assert not needs_restart(nvidias, 0)
+    link.symlink_to(ours)
+    assert needs_restart(nvidias, 0)
+    assert not needs_restart(link, 0)
+    # It has seen the link, and chose the other.
+    assert not needs_restart(nvidias, time.time() + 3600)
+
+
+def test_install_goes_by_the_file_that_the_engine_runs_with(tmp_path, running):
+    record = ledger.Ledger(str(tmp_path))
+    record.parts["docker"] = ledger.Installed(config_file="/staging/daemon.json")
+    assert setup.choose(["docker"], "", record)[0].config_file == "/staging/daemon.json"
+    running["dockerd"] = ["--config-file=/live/daemon.json"]
+    assert setup.choose(["docker"], "", record)[0].config_file == "/live/daemon.json"
+
+
+def test_a_user_can_undo_the_edit_of_a_rootless_engine(tmp_path, running, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    path = tmp_path / "daemon.json"
+    path.write_text("{ }")
+    with setup.opened_ledger() as record:
+        planned = setup.plan([docker.Docker(str(path))], Options(SHIM), record)
+        setup.carry_out(planned, record, "never")
+    assert SHIM in path.read_text()
+    assert CliRunner().invoke(uninstall.command).exception is None
+    assert path.read_text() == "{ }"
+    assert isinstance(CliRunner().invoke(uninstall.command).exception, InputError)
+
+
+@pytest.mark.parametrize("had_spec", [False, True])
+def test_a_failed_install_keeps_a_spec_that_was_there(tmp_path, running, monkeypatch, had_spec):
+    def fail(*_):
+        raise EngineError("it did not start")
+
+    withdrawn = []
+    monkeypatch.setattr(ledger, "default_directory", lambda: str(tmp_path))
+    monkeypatch.setattr(setup, "require_root", lambda command: None)
+    monkeypatch.setattr(setup, "carry_out", fail)
+    monkeypatch.setattr(install.running, "settings", lambda: Options(SHIM).settings)
+    monkeypatch.setattr(install, "is_published", lambda: had_spec)
+    monkeypatch.setattr(install, "withdraw", lambda: withdrawn.append(True))
+    flags = ["--engine=docker", f"--engine-config={tmp_path}/d.json", "--no-links", "--no-units"]
+    assert isinstance(CliRunner().invoke(install.command, flags).exception, EngineError)
+    assert bool(withdrawn) != had_spec
+
+
+@pytest.mark.parametrize("uninstall_program", ["true", "false"])
+def test_a_removal_that_fails_leaves_the_watcher_enabled(uninstall_program):
+    script = (Path(__file__).parents[2] / "packaging/packages/before_removal.sh").read_text()
+    script = script.replace("/usr/lib/gpuhook/bin/gpuhook", uninstall_program)
+    script = script.replace("/run/systemd/system", "/").replace("systemctl", "echo")
+    said = subprocess.run(["sh", "-ec", script], capture_output=True, text=True, check=False).stdout
+    assert ("disable" in said) == (uninstall_program == "true")
