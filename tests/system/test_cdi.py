@@ -130,6 +130,8 @@ def test_the_image_gains_nothing_by_its_environment(host, engines, gpuhook):
     assert report.allowed_minors == {host.gpus[2].minor} and "channel0" not in report["allowed"]
     assert report.cuda_version == 12040
     assert "out of date" in engines.podman_run(*flags, "-e", "GPUHOOK_CDI_NVIDIACTL=all").stderr
+    renamed = f"--device={host.gpus[3].node}:{other.node}"
+    assert "is not the host's" in engines.podman_run(*flags, renamed).stderr
     assert "cuda>=99" in engines.podman_run(*flags, "-e", "NVIDIA_REQUIRE_CUDA=cuda>=99").stderr
 
 

@@ -344,4 +344,5 @@ def test_random_kills_lose_nothing(engines, gpuhook):
             checked(gpuhook("uninstall"))
             assert {path: path.read_text() for path in originals} == originals
             assert product_files() == []
-        checked(engines.ctr("version"))
+        # A restart that the victim asked for goes on without it.
+        wait_for(lambda: engines.ctr("version").returncode == 0, "containerd to answer")
