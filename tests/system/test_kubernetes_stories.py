@@ -156,8 +156,9 @@ def test_a_pod_keeps_its_gpu_under_the_static_cpu_manager(stage):
     pod = node.start_pod("gpu", pod_spec("probe", "watch", gpu.node, withheld, gpus=gpu.uuid))
     # The control gets its GPU as NVIDIA's hook gives it: in the live cgroup alone.
     control = node.start_pod("control", pod_spec())
-    rule = cgroups.Rule("c", 195, gpu.minor, "rw")
-    v2.allow(cgroups.locate(control.pid), [rule], None)
+    found = cgroups.locate(control.pid)
+    without_systemd = cgroups.Cgroup(found.version, found.mount, found.path)
+    v2.allow(without_systemd, [cgroups.Rule("c", 195, gpu.minor)], None)
     assert control.report().allowed_minors == {gpu.minor}
 
     def cpus_are(wanted):
