@@ -58,7 +58,7 @@ demo: $(BUNDLE) ## Start a GPU container, on this host's GPU or in the lab
 test: test-unit test-system ## Run the unit tests, and the system tests in the lab
 
 test-unit: $(NATIVE)
-	$(PYTHON) -m pytest -q tests/unit
+	$(AS_ROOT) $(PYTHON) -m pytest -q -p no:cacheprovider tests/unit
 
 test-system: $(BUNDLE)
 	$(LAB) setup

@@ -1,5 +1,5 @@
 .PHONY: test-driver-slow
 
 test-driver-slow: $(BUNDLE) ## Time starts and the doctor with a hung NVML and default settings
-	$(PYTHON) -m tests.lab test --slow --lab v2 -s -k default \
+	$(LAB) test --slow --lab v2 -s -k default \
 		tests/system/test_driver_nvml.py tests/system/test_driver_doctor.py

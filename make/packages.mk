@@ -7,6 +7,6 @@ packages: $(BUNDLE) ## Build a deb, an rpm and a tarball in dist/
 	command -v rpmbuild >/dev/null || packaging/conda-env.sh $(RPM_TOOLS) rpm-tools
 	PATH="$$PATH:$(RPM_TOOLS)/bin" $(PYTHON) -B packaging/packages/build.py
 
-test-engines: $(BUNDLE) ## Run every test with real engines and packages, old and new (as root)
-	$(PYTHON) -m tests.lab setup
-	$(PYTHON) -m tests.lab test --slow $(wildcard $(addprefix tests/system/test_,engines* cdi* packages*))
+test-engines: $(BUNDLE) ## Run every test with real engines and packages, old and new
+	$(LAB) setup
+	$(LAB) test --slow $(wildcard $(addprefix tests/system/test_,engines* cdi* packages*))

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from tests.lab import parts, spec
-from tests.lab.base import BUNDLE, CACHE_ROOT, LabError, checked, run, sh
+from tests.lab.base import BUNDLE, CACHE_ROOT, STATE, LabError, checked, run, sh
 
 GPUHOOK = BUNDLE / "bin/gpuhook"
 
@@ -40,10 +40,10 @@ def relaunch():
 
 
 def hide_run_directory(scratch):
-    """gpuhook and runc keep state in /run. Give them another, with the driver's parts of it."""
+    """gpuhook and runc keep state in /run. Give them another, with what the driver has there."""
     run_dir = scratch / "run"
     run_dir.mkdir()
-    for kept in filter(Path.is_dir, Path("/run").glob("nvidia*")):
+    for kept in filter(Path.is_dir, [*Path("/run").glob("nvidia*"), STATE]):
         (run_dir / kept.name).mkdir()
         sh("mount", "--rbind", kept, run_dir / kept.name)
     sh("mount", "--rbind", run_dir, "/run")
@@ -85,6 +85,8 @@ def demonstrate(scratch, store):
         for gpu in json.loads(sh(GPUHOOK, "info", "--json", env=env))["gpus"]
         if not gpu["fault"]
     ]
+    if not gpus:
+        raise LabError("no GPU of this host can be used; run `gpuhook doctor`")
     wanted = gpus[min(1, len(gpus) - 1)]
     make_bundle(scratch / "bundle", gpus, wanted, env)
 

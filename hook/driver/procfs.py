@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
 
 import ctypes_nvml
-from hook import files, places
+from hook import files
 from hook.driver import kernel
 from hook.driver.inventory import Gpu
 
@@ -55,11 +56,15 @@ def completed(answers: Sequence[Gpu]) -> list[Gpu]:
         match = others.pop(bus_id, None) if gpu.fault else None
         result.append(match.replace(index=gpu.index, fault=gpu.fault) if match else gpu)
     unlisted = "is lost (NVML does not list it)"
-    missing = [gpu.replace(index=None, fault=unlisted) for gpu in others.values()]
-    # Without root, NVML also leaves out the GPUs that are merely not ours, as in a batch job.
-    if missing and in_pci_order and not places.is_rootless():
+    missing = [gpu.replace(index=None, fault=unlisted) for gpu in others.values() if _is_ours(gpu)]
+    if missing and in_pci_order:
         return _in_their_places(result, missing)
     return result + missing
+
+
+def _is_ours(gpu: Gpu) -> bool:
+    """In a batch job or a nested container, NVML also leaves out the GPUs that we may not open."""
+    return gpu.minor is None or os.access(f"/dev/nvidia{gpu.minor}", os.R_OK | os.W_OK)
 
 
 def _in_their_places(listed: list[Gpu], missing: list[Gpu]) -> list[Gpu]:

@@ -112,3 +112,11 @@ def test_pip_installs(host, containers, source):
     shutil.rmtree(project)
     assert_main_job(containers, venv / "bin/gpuhook", venv / "bin/gpuhook-runtime")
     assert host.gpus[7].uuid in sh(venv / "bin/gpuhook", "info", cwd="/")
+
+
+def test_the_demo_on_a_host_with_gpus_leaves_it_as_it_was(host):
+    """From inside the lab, the simulated driver passes for a real one."""
+    output = sh(sys.executable, "-m", "tests.demo", cwd=CHECKOUT)
+    assert output.startswith("Using this host's NVIDIA driver")
+    assert "The container has GPU 1 and no other" in output
+    assert not any(map(os.path.exists, ("/run/gpuhook", "/var/lib/gpuhook")))

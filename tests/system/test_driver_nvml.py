@@ -189,6 +189,15 @@ def test_indices_stay_when_nvml_drops_a_gpu_from_its_list(host, containers):
     assert "GPU 2 (0000:0d:00.0) is lost" in refusal(containers, gpus="2")
 
 
+def test_gpus_that_a_nested_host_was_not_given_have_no_index(host, containers):
+    host.nvml.publish([host.gpus[1], host.gpus[5]])
+    for gpu in host.gpus:
+        if gpu.index not in (1, 5):
+            os.unlink(gpu.node)
+    assert_gets(containers.report(gpus="1"), host, 5)
+    assert "this host has GPUs 0 to 1" in refusal(containers, gpus="2")
+
+
 def test_a_lost_gpu_stays_lost_when_nvml_then_fails(host, containers):
     host.lose(2)
     containers.report(gpus="1")

@@ -103,7 +103,7 @@ def test_a_usable_gpu_keeps_its_index(fates):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(procfs, "gpus", lambda: everyone)
         patch.setattr(kernel, "bus_ids", lambda: [gpu.bus_id for gpu in everyone])
-        patch.setattr(procfs.places, "is_rootless", lambda: False)
+        patch.setattr(procfs, "_is_ours", lambda gpu: True)
         usable = [gpu for gpu in procfs.completed(answers) if not gpu.fault]
     assert usable == [gpu for gpu in everyone if fates[gpu.minor] == "well"]
 
