@@ -52,10 +52,10 @@ class Image(Root):
         fd = super().open(path)
         self._mount_id = self._mount_id or descriptors.mount_id(self.fd)
         mount = descriptors.mount_id(fd)
-        if mount != self._mount_id and mount not in self.own_mounts:
-            os.close(fd)
-            raise OSError(errno.EXDEV, "it is on a volume, which gpuhook leaves alone", path)
-        return fd
+        if mount == self._mount_id or (mount in self.own_mounts and not _is_kernel_file(fd)):
+            return fd
+        os.close(fd)
+        raise OSError(errno.EXDEV, "it is on a volume, which gpuhook leaves alone", path)
 
     def open_anywhere(self, path: str) -> Descriptor:
         """Also on a volume. For looking at what is there, never for reading or writing."""
@@ -138,6 +138,14 @@ class Image(Root):
         except FileExistsError:
             pass  # Another container on the same root got there first.
         return parent, name
+
+
+def _is_kernel_file(fd: int) -> bool:
+    """As in the container's /proc, which is not masked yet, and shows root the host's secrets."""
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        return False
+    room = os.fstatvfs(fd)
+    return not room.f_blocks and not room.f_files
 
 
 class _Replacement:

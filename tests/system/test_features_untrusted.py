@@ -312,3 +312,13 @@ def test_a_containers_text_stays_text(gpu):
     for line in Path("/run/gpuhook/events.jsonl").read_text().splitlines():
         assert json.loads(line)["msg"].isprintable()
     assert gpu.run(env={"LD_LIBRARY_PATH": "/\x1b:/" + "a" * 9000 + ":/b" * 9000}).returncode == 0
+
+
+@both_ways
+@pytest.mark.parts("image-musl")
+def test_no_file_of_the_kernel_is_read_for_the_image(gpu):
+    """Hooks run as root, and before the runtime masks /proc. What this file holds is copied."""
+    container = gpu.make(image="image-musl")
+    link(container, "/etc/ld-musl-x86_64.path", "/proc/version")
+    listed = output(container, "cat /etc/ld-musl-x86_64.path").splitlines()
+    assert listed[-3:] == ["/lib", "/usr/local/lib", "/usr/lib"]
