@@ -77,6 +77,7 @@ class Cache:
         self._strings_start = 0
         self._hwcaps: list[int] = []
         self._keys: dict[int, list[int]] = {}
+        self._runs: dict[tuple[int, int], list[int]] = {}
         if data.startswith(_OLD_MAGIC):
             self._read_old(data)
         elif data:
@@ -165,10 +166,16 @@ class Cache:
         return bool(self._matches(key, entry.flags, self._first_not_above(key, 0)))
 
     def _matches(self, key: list[int], flags: int, first: int) -> list[int]:
-        end = first
-        while end < len(self) and self._key(end) == key:
-            end += 1
-        return [index for index in range(first, end) if self._table[index * _ENTRY_WORDS] == flags]
+        if first == len(self) or self._key(first) != key:
+            return []
+        # Kept, since a whole table can have one key, and so can thousands of names: so.1, so.01.
+        if (first, flags) not in self._runs:
+            end = first + 1
+            while end < len(self) and self._key(end) == key:
+                end += 1
+            run = range(first, end)
+            self._runs[first, flags] = [i for i in run if self._table[i * _ENTRY_WORDS] == flags]
+        return self._runs[first, flags]
 
     def _first_not_above(self, key: list[int], low: int) -> int:
         if low == len(self) or self._key(low) <= key:

@@ -164,3 +164,13 @@ def test_a_name_that_is_not_utf_8_is_kept():
 def test_what_is_no_cache_is_refused(data):
     with pytest.raises(ValueError, match=r"cut short|not an ld"):
         Cache(data)
+
+
+def test_entries_that_sort_alike_are_walked_once_for_all_names(monkeypatch):
+    alike = [Entry(f"liba.so.{'0' * zeros}1", "/a", FLAGS) for zeros in range(200)]
+    cache = Cache(Cache().merged(alike))
+    looks = []
+    key_of = cache._key
+    monkeypatch.setattr(cache, "_key", lambda index: looks.append(index) or key_of(index))
+    assert all(map(cache.has, alike))
+    assert len(looks) < 10 * len(alike)
