@@ -89,9 +89,9 @@ def _edit_root(plan: Plan, spec: Spec) -> list[Mount] | None:
             image.mount_point(DRIVER_DIR, is_directory=True)
             edits = image_writer.edits_for(plan, image)
             outcome = image_writer.write(image, edits)
-            written = _resolved(image, [DRIVER_DIR, *image_writer.paths_of(edits)])
+            needed = _resolved(image, [DRIVER_DIR, *image_writer.paths_of(edits), *edits.borrowed])
             covered = _destinations(image, spec)
-            is_hidden = any(f"\n{place}/" in written for place in covered)
+            is_hidden = any(f"\n{place}/" in needed for place in covered)
             if outcome.unwritten_cache or outcome.skipped or is_hidden:
                 return None
             mounts = [

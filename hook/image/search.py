@@ -31,7 +31,7 @@ class Shadow(Record):
     path: str
     # As in ld.so.cache. None for what is no library.
     flags: int | None
-    # What its directory is, if it has a libcuda.
+    # What the libcuda in its directory is, if there is one.
     compat: CudaCompat | None
 
 
@@ -39,7 +39,7 @@ def shadows(image: Image, searched: Mapping[str, Sequence[str]]) -> list[Shadow]
     found = []
     for directory, names in searched.items():
         present = _present(image, directory, names)
-        compat = read_compat(image, directory) if present else None
+        compat = _compat_behind(image, directory) if present else None
         for name in present:
             try:
                 real = image.resolve(f"{directory}/{name}")
@@ -51,6 +51,15 @@ def shadows(image: Image, searched: Mapping[str, Sequence[str]]) -> list[Shadow]
                 continue
             found.append(Shadow(name, real, flags, compat))
     return found
+
+
+def _compat_behind(image: Image, directory: str) -> CudaCompat | None:
+    """Its libcuda may be a link to a compat directory, such as one that an earlier start made."""
+    try:
+        real = image.resolve(f"{directory}/libcuda.so.1")
+    except OSError:
+        return None
+    return read_compat(image, os.path.dirname(real))
 
 
 def _present(image: Image, directory: str, names: Sequence[str]) -> list[str]:

@@ -41,6 +41,8 @@ class ImageEdits(Record):
     unlisted: Sequence[Entry] = ()
     # To be made only where ld.so.cache cannot be replaced.
     spare_links: Sequence[Link] = ()
+    # The image's own libraries that stand in for the driver's. No volume may hide them.
+    borrowed: Sequence[str] = ()
 
 
 def searched_first(plan: Plan) -> dict[str, list[str]]:
@@ -69,9 +71,11 @@ def plan_image(plan: Plan, layout: Layout, driver_dir: str = DRIVER_DIR) -> Imag
         for file in view.files
         for name in file.names
     }
+    borrowed = []
     if layout.compat and uses_cuda_compat(plan, layout):
         directories.insert(0, COMPAT_DIR)
         for name, flags in layout.compat.libraries:
+            borrowed.append(f"{COMPAT_DIR}/{name}")
             libraries[name, flags] = f"{COMPAT_DIR}/{name}"
             if name == "libcuda.so.1":
                 libraries["libcuda.so", flags] = f"{COMPAT_DIR}/{name}"
@@ -93,6 +97,7 @@ def plan_image(plan: Plan, layout: Layout, driver_dir: str = DRIVER_DIR) -> Imag
         warnings,
         tuple(one for one in layout.unlisted if (one.name, one.flags) not in libraries),
         spare_links,
+        tuple(borrowed),
     )
 
 

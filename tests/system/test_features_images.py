@@ -365,6 +365,27 @@ def test_compat_is_judged_anew_at_each_start(host, gpu):
 
 
 @both_ways
+def test_compat_outlasts_a_restart_with_our_links_on_the_library_path(host, gpu):
+    use_driver(host, "535")
+    container = gpu.make(env={"LD_LIBRARY_PATH": LIB})
+    add_compat(container, "550")
+    assert container.start().report().cuda_version == CUDA["550"]
+    container.delete()
+    assert container.start().report().cuda_version == CUDA["550"]
+
+
+@both_ways
+@pytest.mark.parametrize("place", ["/usr/local/cuda", "/usr/local/cuda/compat"])
+def test_compat_that_a_volume_hides_is_not_used(host, gpu, place):
+    use_driver(host, "535")
+    volume = host.scratch / "empty"
+    volume.mkdir()
+    container = gpu.make(mounts=[bind(volume, place)])
+    add_compat(container, "550")
+    assert container.start().report().cuda_version == CUDA["535"]
+
+
+@both_ways
 def test_a_newer_compat_that_the_user_puts_on_the_path_is_left_alone(host, gpu):
     use_driver(host, "535")
     container = gpu.make(env={"LD_LIBRARY_PATH": "/opt/compat"})
