@@ -19,9 +19,11 @@ from hook.engines import host as host_programs
 from hook.errors import DeviceError, InputError, UnavailableError, quote
 from hook.plan import Plan, make_plan
 from hook.plan.selection import select
-from hook.request import Request, capabilities
+from hook.request import FEATURES, Request, capabilities, devices
 
 STRATEGIES = ("index", "type-index", "uuid")
+# The other modes, each with the class of its spec.
+EXTRA_CLASSES = {**{feature: feature for feature in FEATURES}, "imex": "imex-channel"}
 HEADING = "# Written by gpuhook.\n"
 _KIND = re.compile(r"[A-Za-z]([\w.-]*[A-Za-z0-9])?/[A-Za-z]([\w.-]*[A-Za-z0-9])?", re.ASCII)
 Spec = dict[str, Any]
@@ -47,8 +49,7 @@ class _Device:
 
 def generate(driver: Driver, config: Config, choices: Choices) -> tuple[Spec, list[str]]:
     """The spec, and warnings. Nodes that the host lacks are made, since engines look at them."""
-    if not _KIND.fullmatch(choices.kind):
-        raise InputError(f"{quote(choices.kind)} is not a CDI kind; write one like {cdi.KIND}")
+    _check_kind(choices.kind)
     given = capabilities.with_implied(config.supported_capabilities, config)
     host = nodes.Host(config, driver.libraries.root)
     view = store.select(driver.libraries, given)
@@ -95,6 +96,44 @@ def generate(driver: Driver, config: Config, choices: Choices) -> tuple[Spec, li
         },
     }
     return {"cdiVersion": lowest_version(spec), **spec}, warnings
+
+
+def generate_extra(mode: str, driver: Driver, config: Config, choices: Choices) -> Spec:
+    """A spec of one of `EXTRA_CLASSES`, to be asked for beside a GPU. It needs no hook."""
+    _check_kind(choices.kind)
+    host = nodes.Host(config, driver.libraries.root)
+    view = store.select(driver.libraries, ())
+
+    def edits(name: str, request: Request) -> Spec:
+        plan = make_plan(request, driver, view, host, config)
+        own = [node for node in plan.nodes if node.path != "/dev/nvidiactl"]
+        if not own:
+            raise DeviceError(f"this host has no node for {mode}; load its module, or make one")
+        entry = _entry(name, nodes.create_missing(own, config), ())
+        options = ["ro", "nosuid", "nodev", "bind"]
+        entry["containerEdits"]["mounts"] = [
+            {"hostPath": mount.source, "containerPath": mount.target, "options": options}
+            for mount in plan.mounts
+        ]
+        return entry
+
+    nothing = Request((), (), ())
+    if mode != "imex":
+        entries = [edits("all", nothing.replace(features=[mode]))]
+    else:
+        present = host.nodes_named("/dev/nvidia-caps-imex-channels/channel")
+        named = devices.parse_channels([one.removeprefix("channel") for one in choices.device_ids])
+        channels = named or [node.minor for node in present]
+        entries = [edits(str(one), nothing.replace(imex_channels=[one])) for one in channels]
+        if choices.with_all or not channels:
+            entries.append(edits("all", nothing.replace(imex_channels=channels)))
+    spec = {"kind": choices.kind, "devices": entries, "containerEdits": {"deviceNodes": []}}
+    return {"cdiVersion": lowest_version(spec), **spec}
+
+
+def _check_kind(kind: str) -> None:
+    if not _KIND.fullmatch(kind):
+        raise InputError(f"{quote(kind)} is not a CDI kind; write one like {cdi.KIND}")
 
 
 def lowest_version(spec: Spec) -> str:

@@ -17,6 +17,7 @@ from hook.engines import disk
 from hook.errors import InputError, quote
 
 Command = Callable[..., None]
+MODES = ("auto", "nvml", *generate.EXTRA_CLASSES)
 
 
 def named_config() -> str:
@@ -50,8 +51,12 @@ def generate_options(function: Command) -> Command:
         ),
         click.option("--no-all-device", is_flag=True, help="Leave the device named all out."),
         click.option("--vendor", default="nvidia.com", show_default=True, help="Of the kind."),
+        click.option("--class", "class_name", help="Of the kind. Default: gpu, or by the mode."),
         click.option(
-            "--class", "class_name", default="gpu", show_default=True, help="Of the kind."
+            "--mode",
+            "--discovery-mode",
+            default="auto",
+            help=f"auto or nvml for GPUs, or one of {', '.join(generate.EXTRA_CLASSES)}.",
         ),
     ]
     for option in reversed(options):
@@ -67,11 +72,15 @@ def write_spec(
     device_ids: Sequence[str],
     no_all_device: bool,
     vendor: str,
-    class_name: str,
+    class_name: str | None,
+    mode: str,
     hook_path: str = "",
 ) -> None:
+    mode = mode.lower()
+    if mode not in MODES:
+        raise InputError(f"--mode={mode} is not supported; choose from {', '.join(MODES)}")
     choices = generate.Choices(
-        f"{vendor}/{class_name}",
+        f"{vendor}/{class_name or generate.EXTRA_CLASSES.get(mode, 'gpu')}",
         with_all=not no_all_device,
         hook_path=hook_path,
         config_path=named_config(),
@@ -86,9 +95,12 @@ def write_spec(
         device_ids=listed(device_ids) or choices.device_ids,
     )
     driver = ready_driver(settings, settings.supported_capabilities)
-    spec, warnings = generate.generate(driver, settings, choices)
-    for warning in warnings:
-        log.to_stderr(f"gpuhook: warning: {warning}")
+    if mode in generate.EXTRA_CLASSES:
+        spec = generate.generate_extra(mode, driver, settings, choices)
+    else:
+        spec, warnings = generate.generate(driver, settings, choices)
+        for warning in warnings:
+            log.to_stderr(f"gpuhook: warning: {warning}")
     if not output or output in ("-", "/dev/stdout"):
         sys.stdout.buffer.write(generate.render(spec, syntax or "yaml"))
         return

@@ -112,4 +112,5 @@ def _not_found(name: str, inventory: Inventory) -> Exception:
         advice = "a CDI device of that kind must be asked of the engine, as with --device"
     else:
         advice = f"this host has {have if indices else 'no GPU'}, as `gpuhook info` shows"
-    return DeviceError(f"{shown}: unknown device; {advice}")
+    # With no GPU at all, the fault is the host's, and `on-unavailable` applies.
+    return (DeviceError if gpus else GpuFaultError)(f"{shown}: unknown device; {advice}")

@@ -11,6 +11,7 @@ import yaml
 
 from tests.lab import engines as lab_engines
 from tests.lab import spec as lab_spec
+from tests.lab import system
 from tests.lab.base import BUNDLE, CHECKOUT, checked, run, sh, wait_for, write
 from tests.lab.engines import generations, report_of
 
@@ -117,6 +118,35 @@ def test_a_stale_spec_never_gives_another_device(host, engines, gpuhook):
     two.minor, three.minor = three.minor, two.minor
     host.load()
     assert "out of date" in engines.podman_run("--device", f"nvidia.com/gpu={two.uuid}").stderr
+
+
+@generations("podman", slow=["old"])
+def test_other_devices_have_specs_of_their_own(host, engines, gpuhook):
+    engines.start_podman()
+    refreshed(gpuhook)
+    assert "no node for gds" in gpuhook("cdi", "generate", "--mode=gds").stderr
+    paths = {
+        "gds": "/dev/nvidia-fs0",
+        "mofed": "/dev/infiniband/uverbs0",
+        "gdrcopy": "/dev/gdrdrv",
+        "nvswitch": "/dev/nvidia-nvswitchctl",
+    }
+    host.cleanups.callback(system.remove, *paths.values(), write("/etc/cufile.json", "{}"))
+    for mode, path in paths.items():
+        host.make_node(path, host.majors["unrelated"], 0)
+        checked(gpuhook("cdi", "generate", f"--mode={mode}", f"--output=/etc/cdi/{mode}.yaml"))
+        (device,) = generated(gpuhook, f"--mode={mode}")["devices"]
+        assert [node["path"] for node in device["containerEdits"]["deviceNodes"]] == [path]
+    checked(gpuhook("cdi", "generate", "--mode=imex", "--device-id=1,2", "-o", "/etc/cdi/i.yaml"))
+
+    def report(*names):
+        return report_of(engines.podman_run(*(f"--device=nvidia.com/{name}" for name in names)))
+
+    extras = {"unrelated", "channel1", "channel2"}
+    assert not extras & {*report("gpu=0")["allowed"]}
+    with_extras = report("gpu=0", "gds=all", "imex-channel=2")
+    assert extras & {*with_extras["allowed"]} == {"unrelated", "channel2"}
+    assert (with_extras.allowed_minors, with_extras.cuda_version) == ({3}, 12040)
 
 
 @generations("podman", slow=["old"])

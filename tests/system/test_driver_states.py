@@ -250,3 +250,9 @@ def test_a_modprobe_that_cannot_run_leaves_the_driver_absent(host, containers):
     host.cleanups.callback(write("/usr/local/sbin/modprobe", "no program", 0o755).unlink)
     assert_untouched(containers.make(gpus="0", env=CPU))
     assert messages("modprobe") == "modprobe nvidia could not be run: Exec format error"
+
+
+def test_a_driver_with_no_gpu_is_unavailable(host, containers):
+    host.set_gpus(0)
+    assert "this host has no GPU" in containers.run(gpus="0").stderr
+    assert not containers.report(gpus="0", env={"GPUHOOK_ON_UNAVAILABLE": "cpu"})["nodes"]

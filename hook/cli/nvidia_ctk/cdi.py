@@ -23,7 +23,6 @@ def group() -> None:
 
 @group.command("generate")
 @cdi_output.generate_options
-@click.option("--mode", "--discovery-mode", default="auto", help="auto or nvml.")
 @click.option("--driver-root", metavar="DIR", help="It must be the one in config.toml.")
 @click.option("--dev-root", metavar="DIR", help="It must be the one in config.toml.")
 @click.option("--nvidia-cdi-hook-path", "hook_path", metavar="FILE", help="For the spec to call.")
@@ -38,11 +37,9 @@ def group() -> None:
 @refused("--csv.ignore-pattern", instead=_NO_TEGRA)
 @refused("--csv.compat-container-root", instead=_NO_TEGRA)
 def generate(
-    mode: str, driver_root: str | None, dev_root: str | None, hook_path: str | None, **options: Any
+    driver_root: str | None, dev_root: str | None, hook_path: str | None, **options: Any
 ) -> None:
     """Write a CDI spec for this host's GPUs."""
-    if mode.lower() not in ("auto", "nvml"):
-        raise refusal(f"--mode={mode}", "use auto or nvml")
     settings = running.settings()
     # The spec's hook finds the driver at each start, by config.toml.
     found_unasked = [settings.root] if settings.root else ["/", "/run/nvidia/driver"]
