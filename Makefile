@@ -76,8 +76,9 @@ test-slow: $(BUNDLE) ## Every system test, with the slow ones
 test-gpu: $(if $(wildcard $(BUNDLE)),$(if $(wildcard $(PYTHON)),$(BUNDLE)),$(BUNDLE)) ## Check against a real GPU
 	python3 tests/gpu/checks.py
 
-bench: $(BUNDLE) ## Time starts against plain runc (SCENES=..., ROUNDS=N, TOOLKIT=DIR)
-	$(AS_ROOT) $(PYTHON) -m tests.bench $(SCENES) $(addprefix --rounds=,$(ROUNDS)) $(addprefix --toolkit=,$(TOOLKIT))
+bench: $(BUNDLE) ## Time starts against plain runc (SCENES=..., ROUNDS=N, IN=LAB, TOOLKIT=DIR)
+	$(AS_ROOT) $(PYTHON) -m tests.bench $(SCENES) $(addprefix --rounds=,$(ROUNDS)) \
+		$(addprefix --lab=,$(IN)) $(addprefix --toolkit=,$(TOOLKIT))
 
 lint: $(NATIVE) ## Run ruff and mypy
 	$(VENV)/bin/ruff check

@@ -44,11 +44,10 @@ def main():
     timing.adopt_containers()
     host = Host()
     for name in options.scenes or SCENES[:2]:
-        host.reset()
-        # The shim gives every capability, so a full driver is the honest case.
-        host.install(extras=["graphics"])
+        bench = scenes.Bench(host, options.rounds, options.toolkit)
+        bench.reset()
         with host.cleanups:
-            getattr(scenes.Bench(host, options.rounds, options.toolkit), name)()
+            getattr(bench, name)()
 
 
 try:

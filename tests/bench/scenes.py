@@ -6,7 +6,7 @@ from pathlib import Path
 from tests.bench import plot
 from tests.bench.timing import call, create_to_delete, in_rounds, milliseconds, print_ratios, timed
 from tests.lab import parts, system
-from tests.lab.base import BUNDLE, checked, sh, wait_for
+from tests.lab.base import BUNDLE, LabError, checked, sh, wait_for
 from tests.lab.containers import Containers, product_program
 from tests.lab.host import product_processes
 
@@ -19,10 +19,21 @@ class Bench:
         self.host, self.rounds, self.toolkit = host, rounds, toolkit
         self.containers = Containers(host)
 
+    def reset(self, root="/"):
+        self.host.reset()
+        self.host.uninstall()
+        # The shim gives every capability, so a driver with its graphics files is the honest case.
+        self.host.install(root=root, extras=["graphics"])
+
     def make(self, **options):
         return self.containers.make(**{"image": "image-400", "args": ["true"], **options})
 
     def starter(self, before=lambda: None, **options):
+        # Doing nothing would be fastest.
+        report = self.make(**options).report()
+        if bool(options.get("gpus")) != bool(report.allowed_minors and report.cuda_version):
+            raise LabError(f"with {options}, the container got {report}")
+
         def start():
             before()
             return create_to_delete(self.make(**options))
@@ -86,6 +97,10 @@ class Bench:
                     )
                     sh(*measure, *command, env=self.idle_runtime())
                 print(f"  {via}, {state} start: {int(report.read_text()) * 1024 / 1e6:.1f}")
+        forget_driver()
+        sh(*measure, product_program("gpuhook"), "explain", self.make(gpus="0").write_spec())
+        # A start detaches the survey, where `time` cannot see it.
+        print(f"  explain, which waits for its survey: {int(report.read_text()) * 1024 / 1e6:.1f}")
         size = sum(path.lstat().st_size for path in BUNDLE.rglob("*") if not path.is_dir())
         print(f"The bundle's size: {size / 1e6:.1f} MB")
 
@@ -107,9 +122,7 @@ class Bench:
         inits = len(self.host.nvml.inits)
         self.compare("NVML takes 2 s: later starts", each_way, gpus="0")
         print(f"  NVML initialisations during these: {len(self.host.nvml.inits) - inits}")
-        self.host.reset()
-        self.host.uninstall()
-        self.host.install(root="/run/nvidia/driver")
+        self.reset(root="/run/nvidia/driver")
         self.compare("First start, store by copying", each_way, few, gpus="0", before=forget_driver)
 
     def growth(self):
@@ -127,7 +140,7 @@ class Bench:
         self.host.set_gpus(12)
         migs = [mig.uuid for index in range(12) for mig in self.host.partition(index, 7)]
         self.compare("MIG devices, of 84", listed(migs))
-        self.host.reset()
+        self.reset()
         for containers, mounts in ((10, 100), (90, 900)):
             for _ in range(containers):
                 self.containers.start(gpus="1")

@@ -17,7 +17,7 @@ import pytest
 import cgroups
 from cgroups import bpf
 from tests.lab import system
-from tests.lab.base import run, sh, wait_for
+from tests.lab.base import LabError, run, sh, wait_for
 from tests.lab.containers import product_program
 from tests.lab.host import product_processes
 
@@ -88,18 +88,19 @@ def repeatedly(action, pause):
 @pytest.mark.labs("v1-systemd", "v2-systemd")
 @sizes(48, 1000)
 def test_starts_under_load(host, containers, count):
-    def leftovers():
-        listing = run(
-            "find", "/sys/fs/cgroup", "/sys/fs/bpf", "/run/runc", "/dev", STORE, "/run/gpuhook"
-        )
-        ours = [path for path in listing.stdout.split() if "lab-" in path or "/.gpuhook" in path]
-        temporary = [
-            path for path in listing.stdout.split() if path.endswith((".tmp", ".incoming"))
-        ]
-        mounts = [
-            line for line in Path("/proc/mounts").read_text().splitlines() if "gpuhook-" in line
-        ]
-        return ours + temporary + mounts + product_processes()
+    def traces():
+        places = ("/sys/fs/cgroup", "/sys/fs/bpf", "/dev", "/run/runc", "/run/systemd/transient")
+        paths = run("find", *places, STORE, "/run/gpuhook").stdout.splitlines()
+        caches = ("/run/gpuhook/gpus-", "/run/gpuhook/events")
+        # A cgroup's files, and those of systemd's own units, come and go with the controllers.
+        units = (".service", ".socket", ".mount")
+        groups = [one for one in paths if one.startswith("/sys/fs/cgroup") and os.path.isdir(one)]
+        return {
+            *(one for one in paths if not one.startswith((*caches, "/sys/fs/cgroup"))),
+            *(one for one in groups if not one.endswith(units)),
+            *mount_points(),
+            *product_processes(),
+        }
 
     def upset():
         sh("systemctl", "daemon-reload")
@@ -112,6 +113,13 @@ def test_starts_under_load(host, containers, count):
         (chance.sample(host.gpus, chance.randint(1, 3)), chance.choice(["hook", "shim"]))
         for _ in range(count)
     ]
+    # The store, the caches and the links in /dev/char belong to the host, and stay.
+    for via in ("hook", "shim"):
+        warm_up = containers.start(gpus="all", via=via)
+        warm_up.delete()
+        system.remove(warm_up.bundle)
+    before = traces()
+    host.nvml.fail(10, times=1)
     host.nvml.fail(10, probability=0.4)
     host.nvml.crash(probability=0.2)
     mounting = threading.Lock()
@@ -127,18 +135,26 @@ def test_starts_under_load(host, containers, count):
             with bpf.open_cgroup(cgroup.path) as fd:
                 programs.update(bpf.attached(fd)[0])
         container.delete()
+        assert not [point for point in mount_points() if point.startswith(f"{container.rootfs}/")]
         system.remove(container.bundle)
         assert report.present_minors == report.allowed_minors == {gpu.minor for gpu in gpus}
         assert report.cuda_version == 12040
 
+    upset()
     with repeatedly(upset, pause=1), ThreadPoolExecutor(32) as pool:
         list(pool.map(start, jobs))
     events = Path("/run/gpuhook/events.jsonl").read_text().splitlines()
     kinds = collections.Counter(json.loads(line)["kind"] for line in events)
     print(f"{count} starts, {len(host.nvml.inits)} NVML initialisations, events {dict(kinds)}")
-    assert len(host.nvml.inits) > 1
-    wait_for(lambda: not leftovers(), "every trace to go", timeout=60)
+    assert kinds["nvml-retry"]
+    with contextlib.suppress(LabError):
+        wait_for(lambda: traces() <= before, "every trace to go", timeout=60)
+    assert traces() - before == set()
     wait_for(lambda: not any(map(is_loaded, programs)), "the filters to be freed", timeout=120)
+
+
+def mount_points():
+    return [line.split()[1] for line in Path("/proc/mounts").read_text().splitlines()]
 
 
 def is_loaded(program_id):
@@ -187,7 +203,9 @@ def test_a_kill_at_any_moment_costs_only_that_start(host, containers, via, cold,
 
     chance = random.Random(7)
     cut_short = 0
-    while cut_short < count:
+    for _ in range(50 * count):
+        if cut_short == count:
+            break
         container, runtime, _ = launch()
         time.sleep(chance.uniform(0, sorted(lifetimes)[1]))
         for pid in running(program):
@@ -202,6 +220,7 @@ def test_a_kill_at_any_moment_costs_only_that_start(host, containers, via, cold,
         report = container.report()  # The same bundle and root, as they were left.
         assert (report.allowed_minors, report.cuda_version) == ({3}, 12040)
         system.remove(container.bundle)
+    assert cut_short == count
 
 
 def running(program):
