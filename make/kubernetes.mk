@@ -10,11 +10,11 @@ $(IMAGE): $(BUNDLE) packaging/image/build.py
 
 test-system: $(IMAGE)
 
-test-kubernetes: $(IMAGE) ## Run every Kubernetes scene, with the slow ones in a QEMU guest (as root)
-	$(PYTHON) -m tests.lab setup
-	$(PYTHON) -m tests.lab test $(KUBERNETES_TESTS)
-	$(PYTHON) -m tests.lab run v2 --parts guest kernel-module driver-535 kubernetes containerd -- \
+test-kubernetes: $(IMAGE) ## Run every Kubernetes scene, with the slow ones in a QEMU guest
+	$(LAB) setup
+	$(LAB) test $(KUBERNETES_TESTS)
+	$(LAB) run v2 --parts guest kernel-module driver-535 kubernetes containerd -- \
 		$(PYTHON) -m tests.lab.kube_guest $(KUBERNETES_TESTS)
 
-bench-watch: $(BUNDLE) ## Measure the memory and CPU of an idle `gpuhook watch` (as root)
-	$(PYTHON) -m tests.lab run v2 -- $(PYTHON) -m tests.lab.kube_watch
+bench-watch: $(BUNDLE) ## Measure the memory and CPU of an idle `gpuhook watch`
+	$(LAB) run v2 -- $(PYTHON) -m tests.lab.kube_watch
