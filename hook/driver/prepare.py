@@ -64,7 +64,7 @@ def judge(config: Config, options: Options) -> Outcome:
 
 def carry_out(config: Config, options: Options, report: Callable[[str], None]) -> Outcome:
     preparation = _Preparation(config, options, report)
-    outcome = preparation.run()
+    outcome = preparation.run_evicting() if options.evict else preparation.run()
     level = "warning" if outcome.verdict == BUSY else "info"
     log.event(level, "prepare", outcome.message, verdict=outcome.verdict, version=options.version)
     return outcome
@@ -75,6 +75,7 @@ class _Preparation:
         self._config = config
         self._options = options
         self._report = report
+        self._has_reached_eviction = False
         self._evicted: list[str] = []
         self._stopped: dict[tuple[int, int], Process] = {}
         self._killed: dict[tuple[int, int], Process] = {}
@@ -102,9 +103,24 @@ class _Preparation:
                 unloading.expect_driver()
             return outcome
 
+    def run_evicting(self) -> Outcome:
+        """Even a run that comes to no verdict sees to an earlier run's cordon."""
+        try:
+            return self.run()
+        except (GpuhookError, OSError):
+            if self._has_reached_eviction:
+                raise
+            if state.is_changing():
+                # The cordon may be that of a run that is still at work.
+                self._eviction().mention_cordon()
+            else:
+                self._eviction().lift_stale_cordon()
+            raise
+
     def _eviction(self) -> Eviction:
         from hook.kube.eviction import Eviction
 
+        self._has_reached_eviction = True
         return Eviction(self._options.timeout, self._options.force, self._report)
 
     def _has_work(self, outcome: Outcome) -> bool:

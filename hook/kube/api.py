@@ -110,6 +110,12 @@ class Api:
             response = self._exchange(call, seconds)
         except (queue.Empty, httpx2.TimeoutException):
             raise _Transient(f"gave no answer in {seconds:.0f} s") from None
+        # The text of these may quote the token.
+        except (httpx2.LocalProtocolError, LookupError, TypeError, ValueError):
+            raise KubeError(
+                "the kubeconfig, its token file or its exec plugin gives no token that can be "
+                "sent; mend the credentials"
+            ) from None
         except httpx2.HTTPError as error:
             if _is_bad_certificate(error):
                 raise KubeError(
@@ -117,7 +123,7 @@ class Api:
                     "check the certificate authority in the credentials"
                 ) from None
             raise _Transient(f"cannot be reached ({error or type(error).__name__})") from None
-        except (KubeConfigError, OSError, LookupError, ValueError) as error:
+        except (KubeConfigError, OSError) as error:
             raise KubeError(f"cannot get a token ({error}); mend the credentials") from None
         return _interpret(call, response)
 

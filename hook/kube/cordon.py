@@ -2,19 +2,23 @@
 
 A change and the annotation that records it are one patch, conditional on the node being as it was
 read. So whatever becomes of this process, the node itself says what there is to undo.
+A file on the node repeats it, for when the API server cannot be asked.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hook import log
+from hook import files, log
 from hook.kube.api import Api, Call, Json, KubeError, Refusal
 
 ANNOTATION = "gpuhook/cordon"
+MARKER = "/var/lib/gpuhook/cordon.json"
 FORMAT = 1
 FIELD_MANAGER = "gpuhook"
 # The operator leaves a label with this value alone, and its own driver manager restores it.
@@ -60,6 +64,30 @@ def is_ours(node: Json) -> bool:
     return bool(mark and mark.cordoned and _is_cordoned(node) and writers <= {FIELD_MANAGER})
 
 
+def remembered() -> tuple[str, Mark] | None:
+    """The node that may still bear a change of ours, and that change."""
+    document = files.read_document(MARKER, FORMAT) or {}
+    mark = parse_mark(json.dumps(document))
+    return (str(document.get("node")), mark) if mark else None
+
+
+def undoing(node: str, mark: Mark) -> str:
+    """The commands that undo `mark` by hand."""
+    commands = [f"`kubectl uncordon {node}`"] if mark.cordoned else []
+    if mark.paused:
+        labels = " ".join(f"{label}=true" for label in mark.paused)
+        commands.append(f"`kubectl label --overwrite node {node} {labels}`")
+    return " and ".join(commands)
+
+
+def _standing(node: Json) -> Mark:
+    """The part of the node's mark that is still in force."""
+    mark = mark_of(node) or Mark()
+    labels = node["metadata"].get("labels", {})
+    paused = tuple(label for label in mark.paused if labels.get(label) == PAUSED)
+    return Mark(is_ours(node), paused, mark.since)
+
+
 def _is_cordoned(node: Json) -> bool:
     return bool(node.get("spec", {}).get("unschedulable"))
 
@@ -72,6 +100,12 @@ class Cordon:
         self.touched = False
         # The node's version under a patch that got no answer, and so may yet be applied.
         self._in_doubt = ""
+        # What may be in force, as far as this run knows.
+        self.standing = Mark()
+
+    def look(self, deadline: float) -> None:
+        """Make sure that the node exists, and take over what an earlier run left on it."""
+        self._update(lambda _: None, deadline)
 
     def set(self, deadline: float) -> bool:
         """True if the cordon is ours, False if someone else's was there."""
@@ -106,18 +140,15 @@ class Cordon:
 
         def change(node: Json) -> Json | None:
             nonlocal undone
-            mark = mark_of(node)
-            if mark is None:
+            if mark_of(node) is None:
                 if node["metadata"]["resourceVersion"] != self._in_doubt:
                     return None
                 # Any write moves the version on, and so voids the patch that is still on its way.
                 return {"metadata": {"annotations": {ANNOTATION: Mark().encode()}}}
-            labels = node["metadata"].get("labels", {})
-            paused = tuple(label for label in mark.paused if labels.get(label) == PAUSED)
-            undone = Mark(is_ours(node), paused, mark.since)
+            undone = _standing(node)
             metadata: Json = {"annotations": {ANNOTATION: None}}
-            if paused:
-                metadata["labels"] = dict.fromkeys(paused, "true")
+            if undone.paused:
+                metadata["labels"] = dict.fromkeys(undone.paused, "true")
             return {
                 "metadata": metadata,
                 "spec": {"unschedulable": None} if undone.cordoned else {},
@@ -140,12 +171,15 @@ class Cordon:
             call = Call("patch", "nodes", self._node, body=patch, query=query)
             before = self.touched, self._in_doubt
             self.touched, self._in_doubt = True, version
+            self._expect(node, patch)
             try:
                 node = self._api.send(call, deadline, retry)
             except Refusal as refusal:
                 if refusal.code != 409:
                     # Unless an earlier attempt of this call went unanswered, nothing was changed.
                     self.touched, self._in_doubt = (True, version) if refusal.retried else before
+                    if not refusal.retried:
+                        self._remember(_standing(node))
                     raise
                 if time.monotonic() >= deadline:
                     raise
@@ -157,7 +191,29 @@ class Cordon:
                         f"the API server accepted a patch of node {self._node} and changed "
                         "nothing; look for an admission webhook that undoes it"
                     )
+        self._remember(_standing(node))
         return node
+
+    def _expect(self, node: Json, patch: Json) -> None:
+        """Until the answer comes, the node may be as it was or as the patch leaves it."""
+        mark = _standing(node)
+        labels = patch["metadata"].get("labels", {})
+        paused = {*mark.paused, *(label for label in labels if labels[label] == PAUSED)}
+        cordoned = mark.cordoned or bool(patch.get("spec", {}).get("unschedulable"))
+        self._remember(Mark(cordoned, tuple(sorted(paused)), mark.since))
+
+    def _remember(self, mark: Mark) -> None:
+        self.standing = mark
+        earlier = remembered()
+        if not (mark.cordoned or mark.paused):
+            if earlier and earlier[0] == self._node:
+                files.remove(MARKER)
+        elif earlier != (self._node, mark):
+            text = json.dumps({"format": FORMAT, "node": self._node, **mark._asdict()})
+            # The annotation is the record. Without this file, the next run only tries less hard.
+            with contextlib.suppress(OSError):
+                files.make_directories(os.path.dirname(MARKER))
+                files.write_atomic(MARKER, text.encode(), durable=True)
 
     def _read(self, deadline: float, retry: bool) -> Json:
         try:

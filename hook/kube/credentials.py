@@ -5,6 +5,7 @@ There is no third choice: an administrator's ~/.kube/config may name some other 
 
 from __future__ import annotations
 
+import json
 import os
 import ssl
 
@@ -13,13 +14,14 @@ import yaml
 from lightkube import ConfigError as KubeConfigError
 from lightkube import KubeConfig, SingleConfig
 from lightkube.config.client_adapter import ConnectionParams
-from lightkube.config.models import Cluster, User
+from lightkube.config.models import Cluster, NameValue, User, UserExec
 
 from hook import __version__, files
 from hook.errors import ConfigError, describe
 from hook.kube import identity
 
 SIZE_LIMIT = files.MIB
+_EXEC_V1 = "client.authentication.k8s.io/v1"
 _MALFORMED = (KubeConfigError, AttributeError, LookupError, TypeError, ValueError, RecursionError)
 
 
@@ -74,7 +76,18 @@ def _parse(path: str) -> KubeConfig:
         user.token_file = beside(user.token_file)
         user.client_cert = beside(user.client_cert)
         user.client_key = beside(user.client_key)
+        user.token = user.token and user.token.strip()
+        if user.exec and user.exec.apiVersion == _EXEC_V1:
+            _ask_for_v1(user.exec)
     return config
+
+
+def _ask_for_v1(plugin: UserExec) -> None:
+    """lightkube knows only v1beta1, whose answer has the same shape."""
+    request = {"apiVersion": _EXEC_V1, "kind": "ExecCredential", "spec": {"interactive": False}}
+    variable = NameValue(name="KUBERNETES_EXEC_INFO", value=json.dumps(request))
+    plugin.env = [*(plugin.env or []), variable]
+    plugin.apiVersion = f"{_EXEC_V1}beta1"
 
 
 def _from_pod() -> SingleConfig:

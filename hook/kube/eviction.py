@@ -12,7 +12,7 @@ from typing import Any
 from hook.errors import GpuhookError, describe
 from hook.kube import events, identity, pods
 from hook.kube.api import Api, KubeError
-from hook.kube.cordon import ANNOTATION, Cordon, Mark
+from hook.kube.cordon import ANNOTATION, Cordon, Mark, remembered, undoing
 from hook.kube.pods import Pod
 
 POLL_SECONDS = 1.0
@@ -24,7 +24,13 @@ FORCE_SECONDS = 10.0
 LIFT_SECONDS = 15.0
 # For what must not hold up the work: a look for an old cordon, or an Event.
 GLANCE_SECONDS = 2.0
+# For a cordon that is known to be there. After a reboot the API server may be out of reach a while.
+STALE_SECONDS = 60.0
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+class Stopped(KubeError):
+    """A signal, raised wherever the work was. Whatever passes over errors must let it through."""
 
 
 class Eviction:
@@ -35,6 +41,7 @@ class Eviction:
         self._force = force
         self._report = report
         self._cordon: Cordon | None = None
+        self._is_unfinished = False
         self._handlers: dict[int, Any] = {}
         self._evicted: dict[str, Pod] = {}
         self._refused: dict[str, tuple[float, str]] = {}
@@ -51,21 +58,36 @@ class Eviction:
         try:
             if self._cordon and self._cordon.touched:
                 self._lift(self._cordon, error)
+            elif self._is_unfinished:
+                self.mention_cordon()
         finally:
             for number, handler in self._handlers.items():
                 signal.signal(number, handler)
 
     def lift_stale_cordon(self) -> None:
-        """Undo what a run that crashed left behind. Never fails, and never retries."""
+        """Undo what a run that crashed left behind. Fails only on a signal."""
+        is_expected = remembered() is not None
+        seconds = min(self._timeout, STALE_SECONDS) if is_expected else GLANCE_SECONDS
         try:
-            deadline = time.monotonic() + GLANCE_SECONDS
-            self._announce(Cordon(self._api, self._node).lift(deadline, retry=False))
+            cordon = Cordon(self._api, self._node)
+            self._announce(cordon.lift(time.monotonic() + seconds, retry=is_expected))
+        except Stopped:
+            raise
         except GpuhookError as error:
+            if left := remembered():
+                self._report(_left_behind(*left, describe(error)))
+                return
             self._report(
                 f"could not look for a cordon left by an earlier run ({describe(error)}). "
-                f"If the node is cordoned and has the annotation {ANNOTATION}, run this again "
-                "or use `kubectl uncordon`"
+                f"If the node has the annotation {ANNOTATION}, run this again, or undo what that "
+                "lists: `kubectl uncordon` if cordoned is true, and `kubectl label --overwrite "
+                "node NODE LABEL=true` for each paused label"
             )
+
+    def mention_cordon(self) -> None:
+        """For a run that cannot lift what another one set."""
+        if left := remembered():
+            self._report(_left_behind(*left, "by another run"))
 
     def evict(self, find_holder_pod_uids: Callable[[], set[str]]) -> list[str]:
         """Evict the holders, and return them as "namespace/name" once none holds the driver.
@@ -74,17 +96,23 @@ class Eviction:
         their pod are then the caller's to kill.
         """
         deadline = time.monotonic() + self._timeout
+        self._is_unfinished = True
         self._cordon = cordon = self._cordon or Cordon(self._api, self._node)
         self._catch_signals()
-        cordoned = False
+        cordon.look(deadline)
+        self._is_unfinished = cordoned = stale_ok = False
         while uids := find_holder_pod_uids():
-            known = pods.on_node(self._api, self._node, deadline)
+            known = pods.on_node(self._api, self._node, deadline, stale_ok)
+            if not stale_ok:
+                self._require_own_node(known)
             holders = [known[uid] for uid in sorted(uids) if uid in known]
             self._require_evictable(holders)
             if holders and not cordoned:
                 self._set(cordon, holders, deadline)
                 cordoned = True
             waits = self._press(cordon, holders, known, deadline)
+            # An eviction names its pod's UID, so an old list misleads only the pausing of labels.
+            stale_ok = len(holders) == len(uids) and not any(pod.daemon for pod in holders)
             for uid in sorted(uids - known.keys()):
                 name = str(self._evicted.get(uid, f"with UID {uid}"))
                 waits[name] = f"node {self._node} has no such pod, but its processes still run"
@@ -95,8 +123,6 @@ class Eviction:
                     raise self._gave_up(waits)
                 self._delete(cordon, uids, find_holder_pod_uids)
                 break
-        if not cordon.touched and not cordoned:
-            self.lift_stale_cordon()
         return sorted({str(pod) for pod in self._evicted.values()})
 
     @cached_property
@@ -111,10 +137,17 @@ class Eviction:
         def stop(number: int, _: FrameType | None) -> None:
             for caught in _STOP_SIGNALS:
                 signal.signal(caught, signal.SIG_IGN)
-            raise KubeError(f"stopped by {signal.Signals(number).name}; run this again to go on")
+            raise Stopped(f"stopped by {signal.Signals(number).name}; run this again to go on")
 
         for number in _STOP_SIGNALS:
             self._handlers.setdefault(number, signal.signal(number, stop))
+
+    def _require_own_node(self, known: dict[str, Pod]) -> None:
+        """Another node's list lacks our holders, which --force would then kill unasked."""
+        if (own := identity.own_pod_uid()) and own not in known:
+            raise KubeError(
+                f"this pod is not on node {self._node}; set NODE_NAME from spec.nodeName"
+            )
 
     def _require_evictable(self, holders: list[Pod]) -> None:
         """Evicting the others would be for nothing, so this comes first."""
@@ -146,9 +179,14 @@ class Eviction:
         # A DaemonSet replaces its pod on a cordoned node too, and the device plugin should serve
         # for as long as workloads do. So these go last.
         workloads_remain = any(not pod.daemon for pod in holders)
+        protected = self._protected(holders, deadline)
         for pod in holders:
             if pod.terminating:
                 wait = f"it is terminating, with a grace period of {pod.grace_seconds} s"
+            elif pod in protected:
+                wait = protected[pod]
+            elif protected and not any(_may_unblock(pod, other) for other in protected):
+                wait = f"it is left running until pod {next(iter(protected))} can be evicted too"
             elif pod.daemon and workloads_remain:
                 wait = "it belongs to a DaemonSet, and is evicted after the others"
             else:
@@ -158,13 +196,25 @@ class Eviction:
             waits[str(pod)] = wait or "it was evicted"
         return waits
 
-    def _evict_one(self, pod: Pod, deadline: float) -> str:
+    def _protected(self, holders: list[Pod], deadline: float) -> dict[Pod, str]:
+        """A holder that a budget keeps here, for whose sake the others would go in vain."""
+        pending = [pod for pod in holders if not pod.terminating]
+        if self._force or len(pending) < 2:
+            return {}
+        # One that was refused before probably still is, which spares asking about the rest.
+        for pod in sorted(pending, key=lambda pod: pod.uid not in self._refused):
+            obstacle = self._evict_one(pod, deadline, dry_run=True)
+            if obstacle.startswith(pods.FORBIDDEN_BY_BUDGET):
+                return {pod: obstacle}
+        return {}
+
+    def _evict_one(self, pod: Pod, deadline: float, dry_run: bool = False) -> str:
         next_try, obstacle = self._refused.get(pod.uid, (0, ""))
         if time.monotonic() < next_try:
             return obstacle
-        if obstacle := pods.evict(self._api, pod, deadline):
+        if obstacle := pods.evict(self._api, pod, deadline, dry_run):
             self._refused[pod.uid] = time.monotonic() + BUDGET_POLL_SECONDS, obstacle
-        else:
+        elif not dry_run:
             self._evicted[pod.uid] = pod
         return obstacle
 
@@ -214,10 +264,7 @@ class Eviction:
         try:
             self._announce(cordon.lift(time.monotonic() + LIFT_SECONDS))
         except GpuhookError as error:
-            message = (
-                f"node {self._node} may still be cordoned ({describe(error)}). The next run with "
-                f"--evict lifts the cordon; so does `kubectl uncordon {self._node}`"
-            )
+            message = _left_behind(self._node, cordon.standing, describe(error))
             if earlier is None:
                 raise KubeError(message) from None
             self._report(message)
@@ -233,5 +280,22 @@ class Eviction:
         deadline = time.monotonic() + GLANCE_SECONDS
         try:
             events.post(self._api, self._node, reason, message, warning, deadline, retry=False)
+        except Stopped:
+            raise
         except KubeError:
             pass  # It has been reported already, and the operator's account may not post Events.
+
+
+def _may_unblock(pod: Pod, protected: Pod) -> bool:
+    """A budget that keeps one pod lets only unready ones go, and may need their replacements."""
+    return pod.namespace == protected.namespace and not pod.ready
+
+
+def _left_behind(node: str, mark: Mark, why: str) -> str:
+    if mark.cordoned:
+        state = "be cordoned"
+    else:
+        state = "have paused labels" if mark.paused else f"have the annotation {ANNOTATION}"
+    message = f"node {node} may still {state} ({why}). The next run with --evict undoes that"
+    commands = undoing(node, mark)
+    return f"{message}; by hand, use {commands}" if commands else message

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hook.kube.api import Api, Call, Json, Refusal
 from hook.kube.cordon import OPERAND_PREFIX
 
+FORBIDDEN_BY_BUDGET = "a disruption budget forbids its eviction"
 _MIRROR = "kubernetes.io/config.mirror"
 _GONE = (404, 409)  # 409: the name now belongs to another pod.
 
@@ -20,6 +21,7 @@ class Pod(NamedTuple):
     daemon: bool
     terminating: bool
     finished: bool
+    ready: bool
     grace_seconds: int
     # The GPU Operator's node labels that keep this pod here.
     operand_labels: frozenset[str]
@@ -28,8 +30,10 @@ class Pod(NamedTuple):
         return f"{self.namespace}/{self.name}"
 
 
-def on_node(api: Api, node: str, deadline: float) -> dict[str, Pod]:
-    call = Call("list", "pods", query={"fieldSelector": f"spec.nodeName={node}"})
+def on_node(api: Api, node: str, deadline: float, stale_ok: bool = False) -> dict[str, Pod]:
+    """With `stale_ok` the server answers from its cache, and need not read every pod in etcd."""
+    query = {"fieldSelector": f"spec.nodeName={node}"}
+    call = Call("list", "pods", query={**query, "resourceVersion": "0"} if stale_ok else query)
     pods = map(_pod, api.send(call, deadline).get("items") or [])
     return {pod.uid: pod for pod in pods}
 
@@ -46,6 +50,10 @@ def _pod(item: Json) -> Pod:
         daemon=any(owner["kind"] == "DaemonSet" for owner in metadata.get("ownerReferences", [])),
         terminating="deletionTimestamp" in metadata,
         finished=item.get("status", {}).get("phase") in ("Succeeded", "Failed"),
+        ready=any(
+            (condition["type"], condition["status"]) == ("Ready", "True")
+            for condition in item.get("status", {}).get("conditions", [])
+        ),
         grace_seconds=metadata.get("deletionGracePeriodSeconds", 0),
         operand_labels=frozenset(
             key for key in selector if key.startswith(OPERAND_PREFIX) and selector[key] == "true"
@@ -53,7 +61,7 @@ def _pod(item: Json) -> Pod:
     )
 
 
-def evict(api: Api, pod: Pod, deadline: float) -> str:
+def evict(api: Api, pod: Pod, deadline: float, dry_run: bool = False) -> str:
     """Returns "" once the pod is on its way, or else what stands in the way for now."""
     body = {
         "apiVersion": "policy/v1",
@@ -61,17 +69,19 @@ def evict(api: Api, pod: Pod, deadline: float) -> str:
         "metadata": {"name": pod.name, "namespace": pod.namespace},
         "deleteOptions": {"preconditions": {"uid": pod.uid}},
     }
+    query = {"dryRun": "All"} if dry_run else None
     try:
-        api.send(Call("create", "pods/eviction", pod.name, pod.namespace, body), deadline)
+        api.send(Call("create", "pods/eviction", pod.name, pod.namespace, body, query), deadline)
     except Refusal as refusal:
         if refusal.code in (429, 500):
             detail = refusal.causes.get("DisruptionBudget") or refusal.said
-            return f"a disruption budget forbids its eviction ({detail})"
+            return f"{FORBIDDEN_BY_BUDGET} ({detail})"
         if "NamespaceTerminating" in refusal.causes:
             return "its namespace is being deleted"
         if refusal.code == 409:
             return "it changed while it was being evicted"
-        if refusal.code != 404:
+        # 400: an admission webhook that has side effects takes no dry run.
+        if refusal.code != 404 and not (dry_run and refusal.code == 400):
             raise
     return ""
 

@@ -37,7 +37,10 @@ PATIENCE = 900 if (current_lab() or "").startswith("vm-") else DEADLINE
 # Where the guest sees it. See kube_guest.py.
 BESIDE_THE_GUEST = Path("/var/tmp/lab-cluster-beside-the-guest")
 # Of the guest's two CPUs one is reserved, and the static CPU manager needs all of the other.
-GUEST_VALUES = {"eviction": {"force": True}, "resources": {"requests": {"cpu": "0"}}}
+GUEST_VALUES = {
+    "eviction": {"enabled": True, "force": True},
+    "resources": {"requests": {"cpu": "0"}},
+}
 CONTROLLERS = (
     "daemonset-controller,disruption-controller,garbage-collector-controller,job-controller,"
     "statefulset-controller,root-ca-certificate-publisher-controller"

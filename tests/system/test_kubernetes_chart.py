@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from hook.kube.cordon import ANNOTATION, Mark
+from hook.kube.cordon import ANNOTATION, MARKER, Mark
 from tests.lab import kube, kube_node
-from tests.lab.base import BUNDLE, CHECKOUT, STATE, run, sh
+from tests.lab.base import BUNDLE, CHECKOUT, STATE, run, sh, write
 from tests.lab.host import CONFIG
 from tests.lab.kube import NAMESPACE, NODE
 from tests.lab.kube_node import pod_spec
@@ -149,6 +149,14 @@ def test_starts_do_not_depend_on_the_daemonset(node, shared_host):
     node.gpuhook_pod()
 
 
+@pytest.fixture
+def driver_account(node):
+    cluster = node.cluster
+    cluster.install_chart(eviction={"enabled": True})
+    node.wait_for(lambda: ("patch", "nodes") in cluster.rights("gpuhook-driver"), "its rights")
+
+
+@pytest.mark.usefixtures("driver_account")
 def test_the_operators_call_reaches_prepare_with_the_pods_own_token(node, shared_host):
     cluster = node.cluster
     left_by_a_crash = {
@@ -156,6 +164,8 @@ def test_the_operators_call_reaches_prepare_with_the_pods_own_token(node, shared
         "spec": {"unschedulable": True},
     }
     cluster.patch("Node", f"{NODE}?fieldManager=gpuhook", left_by_a_crash)
+    marker = {**json.loads(Mark(cordoned=True).encode()), "node": NODE}
+    write(MARKER, json.dumps(marker))
     spec = kube_node.driver_pod_spec()
     [manager] = spec["initContainers"]
     manager.update(command=["driver-manager"], args=["uninstall_driver"])
@@ -166,8 +176,10 @@ def test_the_operators_call_reaches_prepare_with_the_pods_own_token(node, shared
     assert "host-managed" in said
     assert status == 3
     assert not cluster.is_cordoned()
+    assert not os.path.exists(MARKER)
 
 
+@pytest.mark.usefixtures("driver_account")
 def test_a_pod_that_cannot_reach_the_node_is_told_why(node):
     for name, change in ("blind", {"hostPID": False}), ("weak", {}):
         spec = {**kube_node.driver_pod_spec("--version=1.2"), "nodeName": NODE, **change}

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from hook.errors import GpuhookError
-from hook.kube import api, eviction
+from hook.kube import api, cordon, eviction
 from hook.kube.cordon import ANNOTATION, PAUSED
 from hook.kube.eviction import Eviction
 from tests.lab import kube
@@ -39,9 +39,9 @@ with Eviction(600, False, lambda line: print(line, flush=True)) as eviction:
 @pytest.fixture(scope="module")
 def cluster():
     with kube.Cluster(controllers=True) as cluster:
-        cluster.install_chart(nodeSelector={"nowhere": "true"})
+        cluster.install_chart(eviction={"enabled": True}, nodeSelector={"nowhere": "true"})
         # A second release, whose account may also delete.
-        options = "eviction.force=true,nodeSelector.nowhere=true"
+        options = "eviction.enabled=true,eviction.force=true,nodeSelector.nowhere=true"
         cluster.helm("install", "forceful", kube.CHART, "--set", options)
         yield cluster
 
@@ -147,6 +147,7 @@ def scene(cluster, tmp_path, monkeypatch):
     cluster.create("Node", NODE, metadata={"labels": {PLUGIN_LABEL: "true"}})
     monkeypatch.setenv("NODE_NAME", NODE)
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+    monkeypatch.setattr(cordon, "MARKER", str(tmp_path / "cordon.json"))
     monkeypatch.setattr(eviction, "POLL_SECONDS", 0.1)
     monkeypatch.setattr(eviction, "BUDGET_POLL_SECONDS", 0.1)
     # A busy machine must not pass for a slow server.
@@ -202,6 +203,33 @@ def test_a_budget_outlasts_the_deadline(scene):
     assert scene.cluster.events("GPUDriverEvictionFailed")[0]["type"] == "Warning"
 
 
+def test_nobody_goes_while_a_budget_keeps_one_holder(scene):
+    scene.pod("free", holds=True)
+    scene.pod("kept", holds=True)
+    scene.protect("kept")
+    assert "default/free: it is left running until pod default/kept" in scene.fails(timeout=1)
+    assert scene.untouched() == {"free", "kept"}
+    scene.cluster.delete("PodDisruptionBudget", "kept")
+    assert scene.evict() == ["default/free", "default/kept"]
+
+
+def test_the_chart_grants_eviction_only_when_asked(cluster):
+    assert "ClusterRole" not in cluster.helm("template", kube.CHART)
+    assert "ClusterRole" in cluster.helm("template", kube.CHART, "--set=eviction.enabled=true")
+    assert "team: ml" in cluster.helm("template", kube.CHART, "--set=podLabels.team=ml")
+
+
+@pytest.mark.parametrize(
+    ("value", "advice"),
+    [
+        ("eviction.force=true", "set eviction.enabled too"),
+        (r"podLabels.app\.kubernetes\.io/name=mine", "remove it from podLabels"),
+    ],
+)
+def test_the_chart_refuses_values_that_would_not_apply(cluster, value, advice):
+    assert advice in cluster.client("helm", "template", kube.CHART, "--set", value).stderr
+
+
 def test_force_deletes_what_is_stuck_and_nothing_else(scene):
     scene.pod("terminating", stuck=True)
     scene.pod("protected", holds=True)
@@ -243,7 +271,7 @@ def test_an_operand_goes_last_and_is_kept_away(scene):
     with Eviction(DEADLINE, False, scene.report) as run:
         assert run.evict(scene.holding) == ["default/a-plugin", "default/workload"]
         assert scene.node()["metadata"]["labels"][PLUGIN_LABEL] == PAUSED
-    assert proxy.requests("workload/eviction") < proxy.requests("a-plugin/eviction")
+    assert proxy.requests("workload/eviction$") < proxy.requests("a-plugin/eviction$")
     assert scene.node()["metadata"]["labels"][PLUGIN_LABEL] == "true"
     assert scene.is_clean()
 
@@ -358,7 +386,7 @@ def test_a_slow_server_ends_at_the_deadline(scene, monkeypatch, how):
     monkeypatch.setattr(api, "SHORTEST_REQUEST_SECONDS", 1)
     scene.pod("holder", holds=True)
     scene.through_proxy().add("", lambda request: getattr(request, how)())
-    assert f"cannot list pods: the API server at {scene.proxy.url} gave no answer" in scene.fails(1)
+    assert f"{NODE}: the API server at {scene.proxy.url} gave no answer" in scene.fails(1)
     assert scene.is_clean()
 
 
@@ -404,7 +432,7 @@ def test_a_real_denial_names_the_rule(scene):
     scene.pod("holder", holds=True)
     scene.act_as("gpuhook")
     started = time.monotonic()
-    assert 'grant the verb "list" on the resource "pods"' in scene.fails()
+    assert 'grant the verb "get" on the resource "nodes"' in scene.fails()
     assert time.monotonic() - started < DEADLINE / 2, "a denial is not retried"
 
 

@@ -12,6 +12,7 @@ directory: /opt/gpuhook
 # containerd, crio, k3s or docker. By default, those found on the node.
 engines: []
 # Use gpuhook for every pod, not only for those with `runtimeClassName: nvidia`.
+# Turning it on restarts the engine. An upgrade cannot turn it off: uninstall first.
 setAsDefault: false
 
 # The text of the nodes' /etc/gpuhook/config.toml. If empty, each node's own file applies.
@@ -36,7 +37,8 @@ metrics:
 
 # The service account <release>-driver, for the pod that runs `gpuhook node prepare`.
 eviction:
-  enabled: true
+  # Off unless asked for: the account may patch every node and evict every pod.
+  enabled: false
   # Also allow deleting pods, which --force needs.
   force: false
   # More accounts to give the same rights, each with a name and a namespace.
@@ -53,6 +55,7 @@ tolerations:
     operator: Exists
 priorityClassName: system-node-critical
 podAnnotations: {}
+# The chart's own app.kubernetes.io/ labels cannot be set here.
 podLabels: {}
 # A memory limit must leave room for NVML, which runs in a child of this pod.
 resources:

@@ -1,3 +1,8 @@
+{{- range $key, $_ := include "gpuhook.labels" (list . "node") | fromYaml }}
+{{- if hasKey ($.Values.podLabels | default dict) $key }}
+{{- fail (printf "the chart sets the label %s itself; remove it from podLabels" $key) }}
+{{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:

@@ -32,4 +32,6 @@ roleRef:
   kind: ClusterRole
   name: {{ include "gpuhook.name" . }}-driver
 subjects: {{- include "gpuhook.evictors" . | nindent 2 }}
+{{- else if or .Values.eviction.force .Values.eviction.serviceAccounts }}
+{{- fail "eviction.force and eviction.serviceAccounts grant nothing alone; set eviction.enabled too" }}
 {{- end }}
