@@ -125,7 +125,7 @@ def cells():
 
 
 @pytest.mark.labs("v1-systemd", "v2-systemd", "vm-v2", "vm-v1")
-@pytest.mark.parametrize(("runtime", "systemd", "events"), cells())
+@pytest.mark.parametrize(("runtime", "systemd", "events"), list(cells()))
 def test_matrix(containers, runtime, systemd, events):
     seen = {}
     for way in ("shim", "hook", "control"):
