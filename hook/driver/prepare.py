@@ -88,8 +88,10 @@ class _Preparation:
             if self._has_work(outcome) or state.is_changing():
                 stack.enter_context(unloading.close_gate(options.timeout))
                 outcome = judge(self._config, options)
-            eviction = stack.enter_context(self._eviction()) if options.evict else None
             frees = outcome.verdict in (UNLOAD, BUSY) and self._has_work(outcome)
+            if frees:
+                unloading.require_permission()
+            eviction = stack.enter_context(self._eviction()) if options.evict else None
             if eviction and frees and _pods(outcome.holders):
                 try:
                     self._evicted = eviction.evict(lambda: _pods(holders.find()))

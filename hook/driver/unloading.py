@@ -44,14 +44,33 @@ def end_our_nvml() -> None:
             processes.send(pid, status[1], signal.SIGKILL)
 
 
+def require_permission() -> None:
+    """Before any holder is disturbed. The kernel judges the caller first, and then the name."""
+    if (code := _delete_module("")) in (errno.EPERM, errno.EACCES, errno.ENOSYS):
+        raise _cannot_unload("the driver", code)
+
+
 def remove_module(name: str) -> bool:
     """False while it is in use, or still loading or unloading."""
-    if ctypes.CDLL(None, use_errno=True).delete_module(name.encode(), os.O_NONBLOCK) == 0:
-        return True
-    code = ctypes.get_errno()
+    code = _delete_module(name)
     if code in (errno.EWOULDBLOCK, errno.EBUSY):
         return False
-    if code == errno.ENOENT and not os.path.exists(f"/sys/module/{name}/initstate"):
+    if not code or (code == errno.ENOENT and not os.path.exists(f"/sys/module/{name}/initstate")):
         return True
-    advice = "run this as root with CAP_SYS_MODULE" if code == errno.EPERM else "reboot the host"
-    raise UnavailableError(f"cannot unload {name}: {os.strerror(code)}; {advice}")
+    raise _cannot_unload(name, code)
+
+
+def _delete_module(name: str) -> int:
+    """The errno, or 0."""
+    failed = ctypes.CDLL(None, use_errno=True).delete_module(name.encode(), os.O_NONBLOCK)
+    return ctypes.get_errno() if failed else 0
+
+
+def _cannot_unload(name: str, code: int) -> UnavailableError:
+    if files.read_text("/proc/sys/kernel/modules_disabled").strip() == "1":
+        advice = "kernel.modules_disabled is set, so reboot the host"
+    elif code in (errno.EPERM, errno.EACCES):
+        advice = "run this as root with CAP_SYS_MODULE, or in a privileged container"
+    else:
+        advice = "reboot the host"
+    return UnavailableError(f"cannot unload {name}: {os.strerror(code)}; {advice}")

@@ -1,6 +1,7 @@
 """What the tests of the driver's states and commands share."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import system
+from tests.lab import parts, system
 from tests.lab.base import wait_for, write
 from tests.lab.containers import product_program
 from tests.lab.host import product_processes
@@ -101,6 +102,17 @@ def spawn(host, *command, **options):
 
 def spawn_gpuhook(host, *args):
     return spawn(host, product_program("gpuhook"), *args, stdout=subprocess.PIPE, text=True)
+
+
+def unable_to_unload(code=errno.ENOENT):
+    """`gpuhook`, for a simulated module: beneath it is this machine's own kernel.
+
+    Each unload fails with `code`. By default that is a kernel's answer to one who may unload.
+    Needs the part `no-unloading`.
+    """
+    wrapper = (parts.path("no-unloading") / "no-unloading", code)
+    command = ("/usr/bin/setpriv", "--bounding-set=-sys_module", *wrapper)
+    return [*map(str, command), str(product_program("gpuhook"))]
 
 
 def hold(host, node, stubborn=False):

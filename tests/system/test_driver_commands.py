@@ -1,5 +1,6 @@
 """`gpuhook driver`. What unloads a module is in test_driver_guest.py."""
 
+import errno
 import json
 import os
 import subprocess
@@ -22,20 +23,19 @@ from tests.system.driver_tools import (
     pci_devices,
     spawn,
     spawn_gpuhook,
+    unable_to_unload,
     use_driver_container,
 )
 
-pytestmark = pytest.mark.labs("v2")
+pytestmark = [pytest.mark.labs("v2"), pytest.mark.parts("no-unloading")]
 POD = "0f0e6c1a-93a1-4b0e-8a57-1d2c3b4a5f60"
 
 
 @pytest.fixture
 def prepare():
-    """Unable to unload: beneath the simulation is this machine's own kernel."""
-
     def call(version, *flags, status=0):
-        command = ("setpriv", "--bounding-set=-sys_module", product_program("gpuhook"), "driver")
-        return answer(run(*command, "prepare", "--version", version, "--json", *flags), status)
+        command = (*unable_to_unload(), "driver", "prepare")
+        return answer(run(*command, "--version", version, "--json", *flags), status)
 
     return call
 
@@ -157,9 +157,22 @@ def test_nobody_is_stopped_when_prepare_itself_is_a_holder(host):
     holder = hold(host, "/dev/full")
     command = ("driver", "prepare", "--version", NEXT_VERSION, "--stop-holders", "--force")
     with open("/dev/full") as device:
-        result = run(product_program("gpuhook"), *command, stdin=device)
+        result = run(*unable_to_unload(), *command, stdin=device)
     assert (result.returncode, holder.poll()) == (4, None)
     assert "neither PID 1 nor itself" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("code", "advice"), [(errno.EPERM, "CAP_SYS_MODULE"), (errno.ENOSYS, "reboot the host")]
+)
+def test_nobody_is_stopped_for_an_unload_that_would_be_refused(host, code, advice):
+    use_driver_container(host)
+    make_drm_node(host, "/dev/full")
+    holder = hold(host, "/dev/full")
+    command = ("driver", "prepare", "--version", NEXT_VERSION, "--stop-holders", "--force")
+    result = run(*unable_to_unload(code), *command)
+    assert (result.returncode, result.stderr.count("\n"), holder.poll()) == (1, 1, None)
+    assert advice in result.stderr
 
 
 def test_nobody_is_stopped_when_pid_1_is_a_holder(host):
@@ -173,11 +186,11 @@ def test_nobody_is_stopped_when_pid_1_is_a_holder(host):
         trap 'echo signalled' TERM
         exec 3</dev/full
         sleep 9999 &
-        (exec setpriv --bounding-set=-sys_module "$@" 3<&-) || echo "status $?"
+        (exec "$@" 3<&-) || echo "status $?"
         kill $! && wait $! || echo "the other holder ended with $?"
     """
     flags = ("--version", NEXT_VERSION, "--stop-holders", "--force", "--timeout", "0", "--json")
-    command = (product_program("gpuhook"), "driver", "prepare", *flags)
+    command = (*unable_to_unload(), "driver", "prepare", *flags)
     printed = sh("unshare", "--pid", "--fork", "--mount", "sh", "-ec", script, "sh", *command)
     outcome, end = json.JSONDecoder().raw_decode(printed)
     assert "neither PID 1 nor itself" in outcome["message"]

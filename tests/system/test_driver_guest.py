@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.base import run, sh, wait_for
+from tests.lab.containers import product_program
 from tests.lab.modules import DEPENDENTS
 from tests.system.driver_tools import (
     NEVER,
@@ -87,6 +88,15 @@ def test_only_force_kills(host, gpuhook):
     assert (done["verdict"], [it["pid"] for it in done["killed"]]) == ("unload", [stubborn.pid])
     assert (stubborn.wait(), loaded()) == (-signal.SIGKILL, set())
     assert (RUN / "driver-expected").exists()
+
+
+def test_without_the_capability_nobody_is_stopped(host):
+    host.load()
+    holder = hold(host, "/dev/nvidia0")
+    command = ("setpriv", "--bounding-set=-sys_module", product_program("gpuhook"), *PREPARE)
+    result = run(*command, "--stop-holders", "--force")
+    assert "CAP_SYS_MODULE" in result.stderr
+    assert (result.returncode, holder.poll(), len(loaded())) == (1, None, 3)
 
 
 def test_our_own_hung_nvml_is_no_obstacle(host, gpuhook):

@@ -3,6 +3,7 @@
 There is no kubelet here: a pod "holds the driver" for as long as the test says.
 """
 
+import errno
 import json
 import os
 import re
@@ -24,8 +25,9 @@ from tests.lab.containers import product_program
 from tests.lab.kube import NODE
 from tests.lab.kube_faults import FaultyApi
 from tests.lab.kube_node import pod_spec
+from tests.system.driver_tools import unable_to_unload
 
-pytestmark = [pytest.mark.labs("v2"), pytest.mark.parts("kubernetes")]
+pytestmark = [pytest.mark.labs("v2"), pytest.mark.parts("kubernetes", "no-unloading")]
 
 PLUGIN_LABEL = "nvidia.com/gpu.deploy.device-plugin"
 STUCK_FOREVER = """
@@ -482,8 +484,6 @@ def test_bad_credentials_and_names(scene, monkeypatch):
 # The same through the bundle. No scene lets go of the simulated module, which cannot be unloaded.
 
 OTHER_VERSION = "570.1.2"
-# The kernel here is the machine's own.
-NO_UNLOADING = ("/usr/bin/setpriv", "--bounding-set", "-sys_module")
 
 
 @pytest.fixture
@@ -492,10 +492,10 @@ def prepare(host, scene):
     host.uninstall()
     host.install(root="/run/nvidia/driver")
 
-    def start(version, *options):
+    def start(version, *options, unload_error=errno.ENOENT):
         command = ["driver", "prepare", "--evict", "--json", f"--version={version}", *options]
         return subprocess.Popen(
-            [*NO_UNLOADING, product_program("gpuhook"), *command],
+            [*unable_to_unload(unload_error), *command],
             env={"NODE_NAME": NODE, "KUBECONFIG": scene.kubeconfig},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -560,6 +560,16 @@ def test_the_command_says_why_the_server_stopped_it(host, scene, prepare, code, 
     assert words in result["message"]
     assert f"uncordoned node {NODE}" in complaints
     assert scene.is_clean()
+
+
+def test_nothing_is_evicted_for_an_unload_that_would_be_refused(host, scene, prepare):
+    hold_the_driver(host, scene)
+    proxy = scene.through_proxy()
+    process = prepare(OTHER_VERSION, "--force", unload_error=errno.EPERM)
+    assert "CAP_SYS_MODULE" in process.communicate(timeout=DEADLINE)[1]
+    assert process.returncode == 1
+    assert [line.split()[0] for _, line in proxy.seen] == ["GET"]
+    assert scene.untouched() == {"holder"}
 
 
 def test_the_command_lifts_its_cordon_on_sigterm(host, scene, prepare):

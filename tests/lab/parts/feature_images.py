@@ -30,8 +30,3 @@ def musl_image(directory):
         (root / "bin" / applet).symlink_to("busybox")
     sh("tar", "-C", root, "--owner=0", "--group=0", "-cf", directory / "rootfs.tar", ".")
     sh("rm", "-r", tree, root)
-
-
-@part("old-kernel", sources=[SOURCES / "c/old_kernel.c"])
-def old_kernel(directory):
-    compile_c(SOURCES / "c/old_kernel.c", directory / "old-kernel")

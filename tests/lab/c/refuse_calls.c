@@ -1,21 +1,19 @@
-/* `old-kernel ERRNO PROGRAM...`: runs PROGRAM with every system call newer than Linux 4.18 refused,
- * openat2 and the new mount calls among them. */
+/* `NAME ERRNO PROGRAM...`: runs PROGRAM with some system calls failing with ERRNO, unseen by the
+ * kernel. The build chooses them, by a COMPARISON of their number with CALL. */
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
-/* rseq, on x86-64. */
-#define LAST_CALL_OF_4_18 334
-
 int main(int argc, char **argv) {
-    if (argc < 3) return fprintf(stderr, "usage: old-kernel ERRNO PROGRAM...\n"), 2;
+    if (argc < 3) return fprintf(stderr, "usage: %s ERRNO PROGRAM...\n", argv[0]), 2;
     struct sock_filter code[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JGT | BPF_K, LAST_CALL_OF_4_18, 0, 1),
+        BPF_JUMP(BPF_JMP | COMPARISON | BPF_K, CALL, 0, 1),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | atoi(argv[1])),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     };
