@@ -25,6 +25,7 @@ class Options:
     shim: str
     runtime_name: str = "nvidia"
     set_as_default: bool = False
+    restore_default: bool = False
     enable_cdi: bool = False
     settings: Config = field(default_factory=Config)
 
@@ -63,6 +64,10 @@ class Engine:
 
     def process(self) -> Process | None:
         return None
+
+    def default_drop_in(self) -> str:
+        """The file of ours that does nothing but set the default runtime, where there is one."""
+        return ""
 
     def needs_restart(self) -> bool:
         """Asked once the links are made, which is after `plan`."""

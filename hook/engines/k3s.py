@@ -33,8 +33,11 @@ class K3s(Engine):
             self.must_restart = not self._listed and not process.could_find(_SHIM)
         if not options.set_as_default:
             return []
-        path = os.path.join(f"{self.config_file or DEFAULT_FILE}.d", "zz-gpuhook.yaml")
+        path = self.default_drop_in()
         return [Edit(path, "whole", disk.read_file(path), _DEFAULT_RUNTIME)]
+
+    def default_drop_in(self) -> str:
+        return f"{self.config_file or DEFAULT_FILE}.d/zz-gpuhook.yaml"
 
     def needs_restart(self) -> bool:
         """It also keeps NVIDIA's program, by its full path, after our link has hidden that."""

@@ -6,6 +6,7 @@ killed, each file is in a state that the next run knows.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -15,7 +16,7 @@ from hook.engines.base import Edit, Engine, Options
 from hook.engines.daemons import EngineError, Process
 from hook.engines.disk import Content, Link
 from hook.engines.edit.document import Document
-from hook.engines.edit.undo import undo
+from hook.engines.edit.undo import undo, undo_default
 from hook.engines.ledger import Entry, Installed, Ledger
 from hook.errors import ConfigError, GpuhookError
 
@@ -40,8 +41,11 @@ def plan_install(engine: Engine, options: Options, ledger: Ledger) -> Change:
     entries = dict(ledger.parts.get(engine.name, Installed()).entries)
     for path, entry in entries.items():
         _sweep(path, entry)
+    planned = engine.plan(options)
+    if options.restore_default:
+        planned = _with_earlier_default(engine, planned, entries)
     edits = []
-    for edit in engine.plan(options):
+    for edit in planned:
         known = entries.get(edit.path)
         if edit.before == edit.after:
             continue
@@ -80,6 +84,31 @@ def plan_uninstall(engine: Engine, ledger: Ledger) -> Change:
     return change
 
 
+def _with_earlier_default(
+    engine: Engine, planned: list[Edit], entries: dict[str, Entry]
+) -> list[Edit]:
+    """The plan, with the default runtime given back in each file where an install took it."""
+    edits = {edit.path: edit for edit in planned}
+    for path, entry in entries.items():
+        if entry.runtimes:
+            now = disk.read_file(path)
+            edit = edits.get(path, Edit(path, entry.kind, now, now, entry.runtimes))
+            # After a kill, the file may be an earlier one than the last that was recorded.
+            written = now if now in entry.written else entry.written[-1]
+            document, before, ours = _documents(path, entry, edit.after, entry.original, written)
+            undo_default(document, before, ours, entry.runtimes)
+            edits[path] = replace(edit, after=document.to_bytes() or edit.after)
+        elif path == engine.default_drop_in():
+            edits[path] = Edit(path, entry.kind, disk.read_file(path), entry.original)
+    return [*edits.values()]
+
+
+def _documents(path: str, entry: Entry, *contents: Content) -> Iterator[Document]:
+    for content in contents:
+        assert not isinstance(content, Link)
+        yield Document(path, content, "json" if entry.kind == "json" else "toml")
+
+
 def _sweep(path: str, entry: Entry) -> None:
     if not places.is_dry_run():
         disk.sweep(path, entry.kind == "link")
@@ -98,10 +127,7 @@ def _without_our_part(path: str, current: Content, entry: Entry) -> Content:
         return current
     if entry.kind == "whole" or _is_all_ours(entry):
         return entry.original
-    written = entry.written[-1]
-    assert not isinstance(entry.original, Link) and not isinstance(written, Link)
-    document = Document(path, current, entry.kind)
-    before, ours = (Document(path, data, entry.kind) for data in (entry.original, written))
+    document, before, ours = _documents(path, entry, current, entry.original, entry.written[-1])
     undo(document, before, ours, entry.runtimes)
     is_blank = not document.text.strip(" \t\r\n{}")
     return None if is_blank and entry.original is None else document.to_bytes()

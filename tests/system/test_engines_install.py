@@ -227,6 +227,18 @@ def test_docker_reloads_files_as_people_save_them(engines, gpuhook):
 
 
 @generations("docker", slow=["old"])
+def test_docker_gets_its_default_back_by_a_reload(engines, gpuhook):
+    engines.start_docker()
+    checked(gpuhook("install", "--engine", "docker", "--set-as-default"))
+    assert engines.docker_info()["DefaultRuntime"] == "nvidia"
+    result = gpuhook("install", "--json", "--engine", "docker", "--restore-default")
+    assert part(result, "docker")["state"] == "reloaded"
+    info = engines.docker_info()
+    assert (info["DefaultRuntime"], info["Runtimes"]["nvidia"]["path"]) == ("runc", SHIM)
+    assert gpuhook("install", "--set-as-default", "--restore-default").returncode == 2
+
+
+@generations("docker", slow=["old"])
 def test_docker_is_not_restarted_under_its_containers(engines, gpuhook):
     engines.start_docker(unit_settings="Requires=containerd.service")
     name = checked(engines.docker_run("--detach", args=SLEEP)).stdout.strip()
@@ -291,6 +303,10 @@ def test_crio_and_k3s_get_drop_ins(engines, gpuhook, host):
     k3s = Path("/etc/rancher/k3s/config.yaml.d/zz-gpuhook.yaml")
     assert "\ndefault-runtime: nvidia\n" in k3s.read_text()
     assert Path("/usr/local/bin/nvidia-container-runtime").resolve().is_relative_to(BUNDLE)
+    checked(gpuhook("install", *engine_flags, "--restore-default", env={"PATH": SYSTEM_PATH}))
+    restored = tomllib.loads(Path("/etc/crio/crio.conf.d/zz-gpuhook.conf").read_text())["crio"]
+    assert runtime["runtime"].pop("default_runtime") == "nvidia"
+    assert restored == runtime and not k3s.exists()
     checked(gpuhook("uninstall"))
     assert os.listdir("/etc/crio/crio.conf.d") == ["10-crio.conf"] and product_files() == []
     assert not any(map(os.path.exists, ("/etc/rancher", "/etc/gpuhook")))

@@ -139,6 +139,25 @@ def test_an_upgrade_and_its_rollback_disturb_nothing(node, shared_host):
     assert node.engine_pid() == engine
 
 
+def test_an_upgrade_turns_the_default_on_and_off(node, shared_host):
+    gpu, daemon, plain = shared_host.gpus[5], node.gpuhook_pod(), kube_node.CONFIG.read_text()
+    classless = pod_spec(gpus=gpu.uuid)
+    del classless["runtimeClassName"]
+    node.cluster.install_chart(setAsDefault=True)
+    daemon = node.gpuhook_pod(other_than=daemon)
+    while_on = node.start_pod("while-on", classless)
+    node.cluster.install_chart()
+    node.gpuhook_pod(other_than=daemon)
+    while_off = node.start_pod("while-off", classless)
+
+    assert kube_node.CONFIG.read_text() == plain
+    assert while_off.report().allowed_minors == set()
+    assert while_on.report().allowed_minors == {gpu.minor}
+    assert while_on.is_undisturbed() and while_on.exec("echo", "here") == "here\n"
+    while_on.delete()
+    while_off.delete()
+
+
 def test_starts_do_not_depend_on_the_daemonset(node, shared_host):
     old = node.gpuhook_pod()
     node.cluster.delete("DaemonSet", "gpuhook", NAMESPACE)

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import tomllib
+from functools import partial
 
 import pytest
 
@@ -18,6 +19,7 @@ from hook.errors import ConfigError
 
 SHIM = "/opt/gpuhook/bin/gpuhook-runtime"
 PLAIN, AS_DEFAULT = Options(SHIM), Options(SHIM, set_as_default=True)
+RESTORING = Options(SHIM, restore_default=True)
 CRI = {1: "cri", 2: '"io.containerd.grpc.v1.cri"', 3: '"io.containerd.cri.v1.runtime"'}
 RUNC_TYPE = "io.containerd.runc.v2"
 
@@ -224,6 +226,57 @@ def test_after_an_edit_only_our_part_goes(docker_site, again):
     assert docker_site.read() == json.dumps({"runtimes": nvidias, "mtu": 9000}, indent=2).encode()
 
 
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("kind", SAMPLES)
+def test_restoring_the_default_leaves_a_plain_install(tmp_path, kind, saved):
+    site = Site(tmp_path, kind)
+    site.write(original := SAVED[saved](SAMPLES[kind]))
+    site.install(PLAIN)
+    plain = site.read()
+    assert site.install(RESTORING) == "unchanged"
+    site.install(AS_DEFAULT)
+    assert site.install(PLAIN) == "unchanged" and site.read() != plain
+    site.install(RESTORING)
+    assert site.read() == plain
+    assert site.install(RESTORING) == "unchanged"
+    site.uninstall()
+    assert site.read() == original
+
+
+@pytest.mark.parametrize(
+    ("original", "options", "by_hand", "restored"),
+    [
+        ("crun", AS_DEFAULT, None, "crun"),
+        ("nvidia", AS_DEFAULT, None, "nvidia"),
+        ("crun", AS_DEFAULT, "runsc", "runsc"),
+        ("crun", PLAIN, "nvidia", "nvidia"),
+    ],
+)
+def test_only_a_default_of_our_making_is_restored(
+    docker_site, original, options, by_hand, restored
+):
+    docker_site.write(json.dumps({"default-runtime": original}).encode())
+    docker_site.install(options)
+    docker_site.edit(("mtu",), 9000)
+    if by_hand:
+        docker_site.edit(("default-runtime",), by_hand)
+    docker_site.install(RESTORING)
+    assert json.loads(docker_site.read()) == {
+        "default-runtime": restored,
+        "runtimes": {"nvidia": {"path": SHIM}},
+        "mtu": 9000,
+    }
+
+
+def test_the_default_is_restored_in_a_file_that_is_no_longer_the_one_to_edit(tmp_path):
+    site = Site(tmp_path, ContainerdFile)
+    site.write(b'imports = ["*.toml"]\n' + kubernetes_config(2).encode())
+    site.install()
+    site.path.with_name("later.toml").write_text(kubernetes_config(2))
+    site.install(RESTORING)
+    assert b"default_runtime_name" not in site.read()
+
+
 def test_nothing_is_left_that_would_stop_the_engine(docker_site):
     docker_site.install(PLAIN)
     docker_site.edit(("default-runtime",), "nvidia")
@@ -309,12 +362,16 @@ def killed_at(step, action):
 def test_a_kill_at_any_step_is_recoverable(docker_site, original):
     if original:
         docker_site.write(original)
-    actions = [docker_site.install, lambda: docker_site.install(PLAIN), docker_site.uninstall]
+    installs = [partial(docker_site.install, one) for one in (AS_DEFAULT, PLAIN, RESTORING)]
+    actions = [*installs, docker_site.uninstall]
     chance, kills = random.Random(5), 0
     for _ in range(40):
         for _ in range(3):
             kills += killed_at(chance.randrange(14), chance.choice(actions))
             assert docker_site.read() == original or SHIM.encode() in docker_site.read()
+        if chance.random() < 0.5:
+            docker_site.install(RESTORING)
+            assert b"default-runtime" not in docker_site.read()
         docker_site.uninstall()
         assert docker_site.read() == original
         assert [*docker_site.path.parent.glob(".*")] == []

@@ -24,6 +24,7 @@ from hook.engines.host import LINK_DIRECTORY, Host
     help="The main configuration file of the one engine named. Default: the one it runs with.",
 )
 @click.option("--set-as-default", is_flag=True, help="Make nvidia the engine's default runtime.")
+@click.option("--restore-default", is_flag=True, help="Undo an earlier --set-as-default.")
 @click.option("--enable-cdi", is_flag=True, help="Turn CDI on in Docker 25-28.1, containerd 1.7.")
 @click.option(
     "--link-dir",
@@ -39,6 +40,7 @@ def command(
     names: tuple[str, ...],
     engine_config: str,
     set_as_default: bool,
+    restore_default: bool,
     enable_cdi: bool,
     link_dir: str,
     no_links: bool,
@@ -57,12 +59,15 @@ def command(
     restart = changes.restart_policy(no_restart, force_restart)
     if engine_config and len({*names}) != 1:
         raise click.UsageError("--engine-config needs exactly one --engine.")
+    if set_as_default and restore_default:
+        raise click.UsageError("Give --set-as-default or --restore-default, not both.")
     if dry_run:
         places.change_nothing()
     setup.require_root("install")
     options = Options(
         places.program("gpuhook-runtime"),
         set_as_default=set_as_default,
+        restore_default=restore_default,
         enable_cdi=enable_cdi,
         settings=running.settings(),
     )

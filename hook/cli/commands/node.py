@@ -69,7 +69,7 @@ def command() -> None:
 @directory_option
 @ready_file_option
 @click.option("--engine", "engines", metavar="NAME", multiple=True, help="As for install.")
-@click.option("--set-as-default", is_flag=True, help="As for install.")
+@click.option("--set-as-default", is_flag=True, help="As for install. Left out, it is undone.")
 @on_node_option
 @click.argument("watch_options", nargs=-1, metavar="[-- WATCH_OPTIONS]")
 def run(
@@ -88,6 +88,8 @@ def run(
         crossing.continue_on_node(directory, [*again, "--", *watch_options])
     bundle = crossing.own_bundle()
     setup.take_turn(_report)
+    if not set_as_default:
+        options.append("--restore-default")
     setup.install(Bundles(directory), bundle, options, _report)
     program = str(bundle / "bin/gpuhook")
     os.execv(program, [program, "watch", ready, *watch_options])

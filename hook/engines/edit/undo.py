@@ -32,6 +32,18 @@ def undo(current: Document, before: Document, ours: Document, runtimes: Runtimes
                 current.put(runtimes.default, previous)
             else:
                 current.remove(runtimes.default)
+    _drop_idle_headers(current, before, ours)
+
+
+def undo_default(current: Document, before: Document, ours: Document, runtimes: Runtimes) -> None:
+    """The same for the default runtime alone. Our runtime stays."""
+    original, written = (lookup(one.table, runtimes.default) for one in (before, ours))
+    if original != written and lookup(current.table, runtimes.default) == written:
+        _undo_values(current, runtimes.default, original, written, set())
+        _drop_idle_headers(current, before, ours)
+
+
+def _drop_idle_headers(current: Document, before: Document, ours: Document) -> None:
     if current.syntax == "toml":
         added = toml_text.headers(ours.text) - toml_text.headers(before.text)
         current.text = toml_text.drop_idle_headers(current.text, added)

@@ -12,7 +12,7 @@ directory: /opt/gpuhook
 # containerd, crio, k3s or docker. By default, those found on the node.
 engines: []
 # Use gpuhook for every pod, not only for those with `runtimeClassName: nvidia`.
-# Turning it on restarts the engine. An upgrade cannot turn it off: uninstall first.
+# Turning it on or off restarts the engine. Pods keep running.
 setAsDefault: false
 
 # The text of the nodes' /etc/gpuhook/config.toml. If empty, each node's own file applies.
