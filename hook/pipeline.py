@@ -3,15 +3,33 @@
 from __future__ import annotations
 
 from hook import config as configuration
-from hook import log, request
-from hook.errors import ConfigError, UnavailableError
+from hook import log, oci, request
+from hook.errors import ConfigError, UnavailableError, describe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from hook.config import Config
-    from hook.oci import Spec
+    from hook.oci import Spec, State
     from hook.plan import Plan
     from hook.request import Request
+
+
+def run_hook(work: Callable[[State, Spec], None]) -> int:
+    """Do an OCI hook's work on the container whose state is on stdin."""
+    log.Sinks.stderr = True
+    try:
+        state = oci.read_state()
+        log.Sinks.container = state.id
+        spec = oci.Spec.load(state.bundle)
+        spec.require("process", "root")
+        work(state, spec)
+    except Exception as error:
+        # crun drops a hook's stderr.
+        log.event("error", "refusal", describe(error))
+        raise
+    return 0
 
 
 def load_config(named: str = "") -> tuple[Config, ConfigError | None]:

@@ -33,7 +33,7 @@ _KERNEL_PLACES = ("/proc/", "/dev/", "/sys/")
 _LARGE_PRIME = 2**128 - 159
 
 
-def apply(plan: Plan, spec: Spec, config: Config, systemd: bool) -> None:
+def apply(plan: Plan, spec: Spec, rootfs: str, config: Config, systemd: bool) -> None:
     additions = Additions(spec)
     pending = []
     present = {str(device.get("path")) for device in spec.items("linux.devices", dict)}
@@ -63,12 +63,12 @@ def apply(plan: Plan, spec: Spec, config: Config, systemd: bool) -> None:
         additions.extend("process.user.additionalGids", [*access.missing_groups(plan.nodes, spec)])
     access.warn_of_groups(plan.nodes, spec)
 
-    mounts = _edit_root(plan, spec) if _can_do_without_hook(plan) else None
+    mounts = _edit_root(plan, spec, rootfs) if _can_do_without_hook(plan) else None
     if mounts is None:
         pending.append("files")
     else:
         additions.extend("mounts", [_mount_entry(mount) for mount in mounts])
-        _add_params_mask(spec, additions)
+        _add_params_mask(spec, rootfs, additions)
     if pending:
         additions.extend("hooks.createRuntime", [_hook("prestart", "--finish")])
     additions.note(access.encode(plan.nodes), pending)
@@ -81,11 +81,11 @@ def _can_do_without_hook(plan: Plan) -> bool:
     return places.is_bundle() and not is_open_to_swaps
 
 
-def _edit_root(plan: Plan, spec: Spec) -> list[Mount] | None:
+def _edit_root(plan: Plan, spec: Spec, rootfs: str) -> list[Mount] | None:
     """The mounts to add, or None where only a hook can see or change what the container gets."""
     try:
         links = [_links_as_mount(plan.node_links)] if plan.node_links else []
-        with Image(spec.rootfs()) as image, files.Umask(), FileOwner(_mapped_root(spec)):
+        with Image(rootfs) as image, files.Umask(), FileOwner(_mapped_root(spec)):
             image.mount_point(DRIVER_DIR, is_directory=True)
             edits = image_writer.edits_for(plan, image)
             outcome = image_writer.write(image, edits)
@@ -173,7 +173,7 @@ def _mount_entry(mount: Mount) -> dict[str, object]:
     }
 
 
-def _add_params_mask(spec: Spec, additions: Additions) -> None:
+def _add_params_mask(spec: Spec, rootfs: str, additions: Additions) -> None:
     """runc refuses mounts inside /proc, so the launcher makes this one, with no Python started."""
     own_proc = any(
         mount.get("destination") == "/proc" and mount.get("type") == "proc"
@@ -184,7 +184,7 @@ def _add_params_mask(spec: Spec, additions: Additions) -> None:
         return
     if files.read_text(path) == params or places.remember(_MASKED_PARAMS, os.fsencode(params)):
         selinux.share(path)
-        additions.extend("hooks.createContainer", [_hook("mask-params", path, spec.rootfs())])
+        additions.extend("hooks.createContainer", [_hook("mask-params", path, rootfs)])
 
 
 def _hook(*args: str) -> dict[str, object]:

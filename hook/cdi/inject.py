@@ -4,7 +4,7 @@ device rules last."""
 from __future__ import annotations
 
 from hook import cdi, log, oci, pipeline, places, request
-from hook.errors import DeviceError, describe
+from hook.errors import DeviceError
 from hook.request import devices
 
 TYPE_CHECKING = False
@@ -20,21 +20,10 @@ _OUT_OF_DATE = "the CDI spec is out of date; run `gpuhook refresh`, or generate 
 
 
 def run() -> int:
-    log.Sinks.stderr = True
-    try:
-        _run()
-    except Exception as error:
-        # crun drops a hook's stderr.
-        log.event("error", "refusal", describe(error))
-        raise
-    return 0
+    return pipeline.run_hook(_inject)
 
 
-def _run() -> None:
-    state = oci.read_state()
-    log.Sinks.container = state.id
-    spec = oci.Spec.load(state.bundle)
-    spec.require("process", "root")
+def _inject(state: oci.State, spec: oci.Spec) -> None:
     config, broken = pipeline.load_config()
     if broken:
         raise broken

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hook import __version__, log, oci, pipeline
-from hook.errors import describe, quote
+from hook.errors import quote
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -44,21 +44,10 @@ def main(args: list[str]) -> int:
 
 def run(config_path: str = "", finish: bool = False) -> int:
     """With `finish`, do what the shim had to leave for a hook."""
-    log.Sinks.stderr = True
-    try:
-        _run(config_path, finish)
-    except Exception as error:
-        # crun drops a hook's stderr.
-        log.event("error", "refusal", describe(error))
-        raise
-    return 0
+    return pipeline.run_hook(lambda state, spec: _serve(state, spec, config_path, finish))
 
 
-def _run(config_path: str, finish: bool) -> None:
-    state = oci.read_state()
-    log.Sinks.container = state.id
-    spec = oci.Spec.load(state.bundle)
-    spec.require("process", "root")
+def _serve(state: oci.State, spec: oci.Spec, config_path: str, finish: bool) -> None:
     if (oci.SHIM_FIELD in spec.document) != finish:
         return
     steps = spec.items(f"{oci.SHIM_FIELD}.pending", str) if finish else ["files", "access"]

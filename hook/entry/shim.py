@@ -88,12 +88,13 @@ def _edit_spec(call: Invocation, config: Config, broken: ConfigError | None) -> 
             raise
         return
     if request is not None:
-        spec.rootfs()
+        # Before the wait for a driver: a spec with an unsafe root is refused at once.
+        rootfs = spec.rootfs()
         note.drop_gpu_hooks(spec)
         if plan := pipeline.plan_for_start(request, config):
             from hook.apply import spec as spec_applier
 
-            spec_applier.apply(plan, spec, config, call.uses_systemd())
+            spec_applier.apply(plan, spec, rootfs, config, call.uses_systemd())
             # A bundle can be used again while this container runs.
             spec.document[oci.SHIM_FIELD]["id"] = log.Sinks.container
     if changed or request is not None:

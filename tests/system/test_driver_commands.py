@@ -11,7 +11,6 @@ import pytest
 
 from tests.lab import nvml
 from tests.lab.base import run, sh, wait_for, write
-from tests.lab.containers import product_program
 from tests.system.driver_tools import (
     DRIVER_ROOT,
     NEXT_VERSION,
