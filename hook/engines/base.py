@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from hook import places
 from hook.config import Config
@@ -23,6 +23,7 @@ _MONITORS = ("conmon", "conmonrs", "containerd-shim")
 @dataclass(frozen=True)
 class Options:
     shim: str
+    _: KW_ONLY
     runtime_name: str = "nvidia"
     set_as_default: bool = False
     restore_default: bool = False

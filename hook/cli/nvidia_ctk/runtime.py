@@ -100,7 +100,13 @@ def configure(
             f"--runtime={runtime}", "use docker, containerd or crio, or `gpuhook install`"
         )
     shim = places.program("gpuhook-runtime") if shim == _SHIM else shim
-    options = Options(shim, name, as_default, enable_cdi, running.settings())
+    options = Options(
+        shim,
+        runtime_name=name,
+        set_as_default=as_default,
+        enable_cdi=enable_cdi,
+        settings=running.settings(),
+    )
     with setup.opened_ledger() as record:
         planned = setup.plan([engine], options, record)
         if not dry_run:
