@@ -10,9 +10,10 @@ import click
 from hook import places
 from hook.cli.output import json_option, print_json
 from hook.engines.base import Edit
+from hook.engines.change import Change
 from hook.engines.disk import Content, Link
 from hook.engines.setup import ENGINES
-from hook.engines.transaction import Change, Restart
+from hook.engines.transaction import Restart
 from hook.errors import printable
 
 

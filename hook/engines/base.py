@@ -52,6 +52,8 @@ class Engine:
     programs: tuple[str, ...] = ()
     # It looks for NVIDIA's programs on its PATH once, when it starts.
     must_restart = False
+    # Its default runtime's name, if a reload keeps the last default where the file names none.
+    builtin_default = ""
 
     def __init__(self, config_file: str = "") -> None:
         self.config_file = config_file
@@ -65,6 +67,10 @@ class Engine:
 
     def process(self) -> Process | None:
         return None
+
+    def files_in_force(self) -> list[str]:
+        """Those in which a runtime may be defined."""
+        return [self.config_file] if self.config_file else []
 
     def default_drop_in(self) -> str:
         """The file of ours that does nothing but set the default runtime, where there is one."""

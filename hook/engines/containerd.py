@@ -178,6 +178,9 @@ class Containerd(Engine):
         edit, runtime = configure([main, *imports], options, self._major, self.notes)
         return [edit, *wrapped.agree(options, runtime, self.notes)]
 
+    def files_in_force(self) -> list[str]:
+        return [document.path for document in load(self.config_file)]
+
     def config_problem(self, options: Options | None) -> str:
         dump, problem = self._dump()
         if not dump or not options or self._is_cri_disabled():

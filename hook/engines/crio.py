@@ -83,6 +83,12 @@ class Crio(Engine):
         earlier, later = self._other_files()
         drop_in = disk.read_document(self.drop_in, "toml")
         runtime = configure(earlier, drop_in, options)
+        is_handback = options.restore_default and drop_in.get(RUNTIMES.default)
+        if is_handback and shims_in_use() and wrapped.differs(options, runtime):
+            raise ConfigError(
+                f"CRI-O would lose track of the containers that run through the shim, since its "
+                f"own default runtime is now {runtime}; stop them first"
+            )
         for document in later:
             if lookup(document.table, (*RUNTIMES.table, options.runtime_name)) or (
                 options.set_as_default and lookup(document.table, RUNTIMES.default)
@@ -94,6 +100,10 @@ class Crio(Engine):
         is_handover = options.set_as_default and self.process() is not None
         agreed = wrapped.agree(options, runtime, self.notes, required=is_handover)
         return [Edit.of(drop_in, RUNTIMES), *agreed]
+
+    def files_in_force(self) -> list[str]:
+        earlier, later = self._other_files()
+        return [self.drop_in, *(document.path for document in earlier + later)]
 
     def faults(self, process: Process) -> set[str]:
         earlier, later = self._other_files()

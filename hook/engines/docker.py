@@ -38,6 +38,7 @@ def configure(document: Document, options: Options) -> None:
 class Docker(Engine):
     name = "docker"
     programs = ("dockerd",)
+    builtin_default = "runc"
 
     def __init__(self, config_file: str = "") -> None:
         super().__init__(config_file)
@@ -84,7 +85,7 @@ class Docker(Engine):
         assert not isinstance(edit.before, disk.Link) and not isinstance(edit.after, disk.Link)
         before = Document(edit.path, edit.before, "json")
         stone = Document(edit.path, edit.after, "json")
-        for key, neutral in (RUNTIMES.table, {}), (RUNTIMES.default, "runc"):
+        for key, neutral in (RUNTIMES.table, {}), (RUNTIMES.default, self.builtin_default):
             if before.get(key) is not None and stone.get(key) is None:
                 stone.put(key, neutral)
         return stone.to_bytes() if stone.to_bytes() != (edit.after or b"") else None

@@ -41,6 +41,8 @@ class Installed:
     stale_process: str = ""
     must_restart: bool = False
     unit: str = ""
+    # From a --set-as-default to a --restore-default. The files cannot tell ours from the user's.
+    holds_default: bool = False
 
 
 class Ledger:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from hook import files, places
 from hook.engines import host, ledger
 from hook.engines.base import Engine, Options
+from hook.engines.change import Change, plan_install, plan_uninstall, require_clean_removal
 from hook.engines.containerd import Containerd
 from hook.engines.crio import Crio, shims_in_use
 from hook.engines.daemons import EngineError
@@ -18,7 +19,7 @@ from hook.engines.host import Host
 from hook.engines.k3s import K3s
 from hook.engines.ledger import Ledger
 from hook.engines.podman import Podman
-from hook.engines.transaction import Change, Restart, Transaction, plan_install, plan_uninstall
+from hook.engines.transaction import Restart, Transaction
 from hook.errors import GpuhookError, InputError
 
 _TASKS = "/run/containerd/io.containerd.runtime.v2.task"
@@ -94,7 +95,10 @@ def plan_removal(names: Sequence[str], record: Ledger) -> list[Change]:
                 f"running containers still go through the shim ({count}); stop them before you "
                 "delete gpuhook's files"
             )
-    return [plan_uninstall(engine, record) for engine in engines]
+    changes = [plan_uninstall(engine, record) for engine in engines]
+    for change in changes:
+        require_clean_removal(change)
+    return changes
 
 
 def _tasks_on_shim(engine: str) -> int:

@@ -6,131 +6,18 @@ killed, each file is in a state that the next run knows.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Literal
 
-from hook import places
 from hook.engines import daemons, disk
-from hook.engines.base import Edit, Engine, Options
+from hook.engines.base import Edit
+from hook.engines.change import Change, State, plan_uninstall
 from hook.engines.daemons import EngineError, Process
-from hook.engines.disk import Content, Link
-from hook.engines.edit.document import Document
-from hook.engines.edit.undo import undo, undo_default
-from hook.engines.ledger import Entry, Installed, Ledger
+from hook.engines.disk import Content
+from hook.engines.ledger import Installed, Ledger
 from hook.errors import ConfigError, GpuhookError
 
 Restart = Literal["never", "safe", "force"]
-State = Literal["unchanged", "planned", "written", "reloaded", "restarted", "restart-needed"]
-
-
-@dataclass
-class Change:
-    """All that is to happen to one engine."""
-
-    engine: Engine
-    edits: list[Edit]
-    entries: dict[str, Entry]
-    options: Options | None  # None for an uninstall.
-    state: State = "planned"
-    # The contents of files of ours that someone had edited, and that go.
-    keepsakes: dict[str, bytes] = field(default_factory=dict)
-
-
-def plan_install(engine: Engine, options: Options, ledger: Ledger) -> Change:
-    entries = dict(ledger.parts.get(engine.name, Installed()).entries)
-    for path, entry in entries.items():
-        _sweep(path, entry)
-    planned = engine.plan(options)
-    if options.restore_default:
-        planned = _with_earlier_default(engine, planned, entries)
-    edits = []
-    for edit in planned:
-        known = entries.get(edit.path)
-        if edit.before == edit.after:
-            continue
-        if known is None:
-            entry = Entry(edit.kind, edit.before, (edit.after,))
-        elif edit.before in known.written:
-            entry = replace(known, written=(edit.before, edit.after))
-        elif edit.kind == "whole" and edit.before not in (None, known.original):
-            engine.notes.append(f"{edit.path} has been edited, and is left as it is")
-            continue
-        else:
-            original = _without_our_part(edit.path, edit.before, known)
-            entry = Entry(edit.kind, original, (edit.before, edit.after))
-        entries[edit.path] = replace(entry, runtimes=edit.runtimes)
-        edits.append(edit)
-    return Change(engine, edits, entries, options)
-
-
-def plan_uninstall(engine: Engine, ledger: Ledger) -> Change:
-    entries = dict(ledger.parts[engine.name].entries)
-    change = Change(engine, [], entries, None)
-    for path, entry in entries.items():
-        _sweep(path, entry)
-        before = disk.read(path, entry.kind == "link")
-        after = _without_our_part(path, before, entry)
-        if before == after:
-            continue
-        change.edits.append(Edit(path, entry.kind, before, after, entry.runtimes))
-        if before not in entry.written and isinstance(before, bytes):
-            # From here on, the file as it is now counts as "the result, and our part".
-            entries[path] = replace(entry, original=after, written=(before,))
-            if _is_all_ours(entry):
-                change.keepsakes[path] = before
-    # Links to a file go before it does.
-    change.edits.reverse()
-    return change
-
-
-def _with_earlier_default(
-    engine: Engine, planned: list[Edit], entries: dict[str, Entry]
-) -> list[Edit]:
-    """The plan, with the default runtime given back in each file where an install took it."""
-    edits = {edit.path: edit for edit in planned}
-    for path, entry in entries.items():
-        if entry.runtimes:
-            now = disk.read_file(path)
-            edit = edits.get(path, Edit(path, entry.kind, now, now, entry.runtimes))
-            # After a kill, the file may be an earlier one than the last that was recorded.
-            written = now if now in entry.written else entry.written[-1]
-            document, before, ours = _documents(path, entry, edit.after, entry.original, written)
-            undo_default(document, before, ours, entry.runtimes)
-            edits[path] = replace(edit, after=document.to_bytes() or edit.after)
-        elif path == engine.default_drop_in():
-            edits[path] = Edit(path, entry.kind, disk.read_file(path), entry.original)
-    return [*edits.values()]
-
-
-def _documents(path: str, entry: Entry, *contents: Content) -> Iterator[Document]:
-    for content in contents:
-        assert not isinstance(content, Link)
-        yield Document(path, content, "json" if entry.kind == "json" else "toml")
-
-
-def _sweep(path: str, entry: Entry) -> None:
-    if not places.is_dry_run():
-        disk.sweep(path, entry.kind == "link")
-
-
-def _is_all_ours(entry: Entry) -> bool:
-    """A unit, or a hooks.d file: what is left of one without our part would be invalid."""
-    is_hook = entry.kind == "json" and entry.runtimes is None
-    return entry.kind == "whole" or (is_hook and not entry.original)
-
-
-def _without_our_part(path: str, current: Content, entry: Entry) -> Content:
-    if current in entry.written:
-        return entry.original
-    if entry.kind == "link" or not isinstance(current, bytes) or current == entry.original:
-        return current
-    if entry.kind == "whole" or _is_all_ours(entry):
-        return entry.original
-    document, before, ours = _documents(path, entry, current, entry.original, entry.written[-1])
-    undo(document, before, ours, entry.runtimes)
-    is_blank = not document.text.strip(" \t\r\n{}")
-    return None if is_blank and entry.original is None else document.to_bytes()
 
 
 class Transaction:
@@ -182,6 +69,7 @@ class Transaction:
             self._engine.config_file,
             stale_process=self._identity if is_stale else "",
             must_restart=is_stale and self._must_restart,
+            holds_default=self._change.holds_default,
         )
 
     def _begin(self) -> None:
@@ -193,6 +81,8 @@ class Transaction:
             if edit.before is None:
                 self._ledger.made_directories += disk.missing_directories(edit.path)
         part = replace(self._record(is_stale=True), in_progress=True, unit=self._unit)
+        if self._previous and self._previous.holds_default:
+            part = replace(part, holds_default=True)  # Until the files say otherwise.
         self._ledger.save(self._engine.name, part)
 
     def _finish(self) -> None:

@@ -16,8 +16,7 @@ _KEY = ("nvidia-container-runtime", "runtimes")
 def agree(options: Options, runtime: str, notes: list[str], required: bool = False) -> list[Edit]:
     """`runtime` is the program behind the engine's default runtime, by name or by path."""
     listed = options.settings.runtimes
-    ours = [path for name in listed for path in places.find_programs(name)][:1]
-    theirs = places.find_programs(runtime)[:1]
+    ours, theirs = _first_found(*listed), _first_found(runtime)
     if not theirs or same_file(theirs[0], options.shim) or "nvidia" in os.path.basename(runtime):
         return []
     path = options.settings.path or DEFAULT_FILE
@@ -26,8 +25,7 @@ def agree(options: Options, runtime: str, notes: list[str], required: bool = Fal
         document = disk.read_document(path, "toml")
         document.put(_KEY, [*theirs, *listed])
         return [Edit.of(document)]
-    # Two builds of one runtime read each other's state. runc and crun do not.
-    if ("crun" in os.path.basename(ours[0])) != ("crun" in os.path.basename(theirs[0])):
+    if differs(options, runtime):
         advice = (
             f"its default runtime is {theirs[0]}, but the shim wraps {ours[0]}; to use the same, "
             f'set runtimes = ["{theirs[0]}"] under [{_KEY[0]}] in {path}'
@@ -36,3 +34,13 @@ def agree(options: Options, runtime: str, notes: list[str], required: bool = Fal
             raise ConfigError(f"the engine would lose track of its running containers: {advice}")
         notes.append(advice)
     return []
+
+
+def differs(options: Options, runtime: str) -> bool:
+    """Two builds of one runtime read each other's state. runc and crun do not."""
+    programs = _first_found(*options.settings.runtimes) + _first_found(runtime)
+    return len({"crun" in os.path.basename(path) for path in programs}) > 1
+
+
+def _first_found(*names: str) -> list[str]:
+    return [path for name in names for path in places.find_programs(name)][:1]

@@ -154,6 +154,33 @@ def test_containerd_with_nvidias_drop_in(engines, gpuhook, pattern):
     assert (CONTAINERD_TOML.read_text(), drop_in.read_text()) == (main, nvidias)
 
 
+@pytest.mark.parts("runc", "containerd")
+@pytest.mark.parametrize("engines", ["new"], indirect=True)
+def test_containerd_is_left_whole_after_a_migration(engines, gpuhook):
+    write(CONTAINERD_TOML, kubernetes_config(2))
+    engines.start_containerd()
+    before = dump()
+    checked(gpuhook("install", "--set-as-default"))
+    write(CONTAINERD_TOML, sh("containerd", "config", "migrate"))
+    checked(gpuhook("install", "--restore-default"))
+    assert added_runtime(before, dump())["options.BinaryName"] == SHIM
+    checked(gpuhook("install", "--set-as-default"))
+    checked(gpuhook("uninstall"))
+    assert dump() == before
+
+
+@generations("containerd", slow=["old"])
+def test_an_uninstall_that_would_leave_the_shim_in_use_is_refused(engines, gpuhook):
+    write(CONTAINERD_TOML, 'imports = ["/etc/containerd/*.copy"]\n' + kubernetes_config(2))
+    checked(gpuhook("install", "--set-as-default"))
+    installed = CONTAINERD_TOML.read_text()
+    copy = write(CONTAINERD_TOML.with_suffix(".copy"), installed)
+    assert f"{copy} would still call gpuhook-runtime" in refusal(gpuhook("uninstall"))
+    assert CONTAINERD_TOML.read_text() == installed and product_files()
+    copy.write_text("".join(f"# {line}" for line in installed.splitlines(True)))
+    checked(gpuhook("uninstall"))
+
+
 @generations("containerd")
 def test_containerd_restarts_around_its_containers(engines, gpuhook):
     write(CONTAINERD_TOML, kubernetes_config(2))
@@ -231,11 +258,15 @@ def test_docker_gets_its_default_back_by_a_reload(engines, gpuhook):
     engines.start_docker()
     checked(gpuhook("install", "--engine", "docker", "--set-as-default"))
     assert engines.docker_info()["DefaultRuntime"] == "nvidia"
-    result = gpuhook("install", "--json", "--engine", "docker", "--restore-default")
+    checked(gpuhook("install", "--engine", "docker", "--restore-default", "--no-restart"))
+    assert engines.docker_info()["DefaultRuntime"] == "nvidia"
+    result = gpuhook("install", "--json", "--engine", "docker")
     assert part(result, "docker")["state"] == "reloaded"
     info = engines.docker_info()
     assert (info["DefaultRuntime"], info["Runtimes"]["nvidia"]["path"]) == ("runc", SHIM)
     assert gpuhook("install", "--set-as-default", "--restore-default").returncode == 2
+    checked(gpuhook("uninstall"))
+    assert not DAEMON_JSON.exists() and "nvidia" not in engines.docker_info()["Runtimes"]
 
 
 @generations("docker", slow=["old"])

@@ -5,16 +5,19 @@ import os
 import random
 import signal
 import tomllib
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 
+from hook.config import Config
 from hook.engines import containerd, crio, daemons, disk, docker, podman
 from hook.engines.base import Edit, Engine, Options
+from hook.engines.change import plan_install, plan_uninstall
 from hook.engines.edit import lookup
 from hook.engines.edit.document import Document
 from hook.engines.ledger import Ledger
-from hook.engines.transaction import Transaction, plan_install, plan_uninstall
+from hook.engines.transaction import Transaction
 from hook.errors import ConfigError
 
 SHIM = "/opt/gpuhook/bin/gpuhook-runtime"
@@ -266,6 +269,44 @@ def test_only_a_default_of_our_making_is_restored(
         "runtimes": {"nvidia": {"path": SHIM}},
         "mtu": 9000,
     }
+
+
+def test_a_default_set_by_hand_stays_the_users_when_the_shim_moves(docker_site):
+    docker_site.install(AS_DEFAULT)
+    docker_site.install(RESTORING)
+    docker_site.edit(("default-runtime",), "nvidia")
+    for _ in range(2):
+        docker_site.install(Options("/usr/bin/gpuhook-runtime", restore_default=True))
+        assert json.loads(docker_site.read())["default-runtime"] == "nvidia"
+
+
+@pytest.mark.parametrize("then", [[], [RESTORING], [Options("/usr/bin/gpuhook-runtime")]])
+@pytest.mark.parametrize(("old", "new"), [(1, 2), (1, 3), (2, 3)])
+def test_our_part_is_followed_into_a_later_config_version(tmp_path, old, new, then):
+    site = Site(tmp_path, ContainerdFile)
+    site.write(kubernetes_config(old).encode())
+    site.install()
+    text = site.read().decode().replace(f"version = {old}", f"version = {new}")
+    site.write(text.replace(f"plugins.{CRI[old]}", f"plugins.{CRI[new]}").encode())
+    for options in then:
+        site.install(options)
+    assert (b"default_runtime_name" in site.read()) == (then != [RESTORING])
+    site.uninstall()
+    assert tomllib.loads(site.read().decode()) == tomllib.loads(kubernetes_config(new))
+
+
+@pytest.mark.parametrize("wraps", ["crun", "runc"])
+def test_crio_gets_its_default_back_only_if_no_container_is_lost(tmp_path, monkeypatch, wraps):
+    for name in ("crun", "runc"):
+        (tmp_path / name).touch(0o755)
+    main = tmp_path / "crio.conf"
+    main.write_text(f'[crio.runtime.runtimes.crun]\nruntime_path = "{tmp_path}/crun"\n')
+    engine = crio.Crio(str(main))
+    disk.write(engine.drop_in, engine.plan(AS_DEFAULT)[0].after, is_link=False)
+    monkeypatch.setattr(crio, "shims_in_use", lambda: [SHIM])
+    settings = Config().replace(runtimes=(str(tmp_path / wraps),))
+    with nullcontext() if wraps == "crun" else pytest.raises(ConfigError, match="stop them first"):
+        assert engine.plan(Options(SHIM, restore_default=True, settings=settings))
 
 
 def test_the_default_is_restored_in_a_file_that_is_no_longer_the_one_to_edit(tmp_path):

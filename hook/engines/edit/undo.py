@@ -20,6 +20,8 @@ class Runtimes:
 def undo(current: Document, before: Document, ours: Document, runtimes: Runtimes | None) -> None:
     """Give each value that we changed its old value back, unless it has changed again since."""
     original, written = before.table, ours.table
+    if runtimes:
+        original, written, runtimes = _follow_migration(current, original, written, runtimes)
     kept = _undo_added_runtimes(current, original, written, runtimes) if runtimes else set()
     _undo_values(current, (), original, written, kept)
     if runtimes:
@@ -35,12 +37,36 @@ def undo(current: Document, before: Document, ours: Document, runtimes: Runtimes
     _drop_idle_headers(current, before, ours)
 
 
-def undo_default(current: Document, before: Document, ours: Document, runtimes: Runtimes) -> None:
-    """The same for the default runtime alone. Our runtime stays."""
-    original, written = (lookup(one.table, runtimes.default) for one in (before, ours))
-    if original != written and lookup(current.table, runtimes.default) == written:
-        _undo_values(current, runtimes.default, original, written, set())
+def undo_default(
+    current: Document, before: Document, ours: Document, runtimes: Runtimes, unnamed: str
+) -> None:
+    """The same for the default runtime alone. `unnamed`, if given, stands for one never set."""
+    original, written, runtimes = _follow_migration(current, before.table, ours.table, runtimes)
+    earlier = lookup(original, runtimes.default) or unnamed or None
+    taken = lookup(written, runtimes.default)
+    if earlier != taken and lookup(current.table, runtimes.default) == taken:
+        _undo_values(current, runtimes.default, earlier, taken, set())
         _drop_idle_headers(current, before, ours)
+
+
+def _follow_migration(
+    current: Document, original: Table, written: Table, runtimes: Runtimes
+) -> tuple[Table, Table, Runtimes]:
+    """The record in the terms of the file as it is: a new config version renames its plugin."""
+    plugins = current.table.get("plugins")
+    is_moved = runtimes.table[0] == "plugins" and not lookup(current.table, runtimes.table)
+    if not is_moved or not isinstance(plugins, dict):
+        return original, written, runtimes
+    old, within = runtimes.table[1], runtimes.table[2:]
+    new = next((name for name in plugins if lookup(plugins[name], within)), old)
+
+    def renamed(table: Table) -> Table:
+        return {**table, "plugins": {new: lookup(table, ("plugins", old)) or {}}}
+
+    keys = Runtimes(
+        ("plugins", new, *within), runtimes.program, ("plugins", new, *runtimes.default[2:])
+    )
+    return renamed(original), renamed(written), keys
 
 
 def _drop_idle_headers(current: Document, before: Document, ours: Document) -> None:
