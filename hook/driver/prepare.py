@@ -96,7 +96,10 @@ class _Preparation:
                 try:
                     self._evicted = eviction.evict(lambda: _pods(holders.find()))
                 except GpuhookError as error:
-                    return outcome.replace(message=str(error), holders=holders.find())
+                    left = holders.find()
+                    return outcome.replace(
+                        message=str(error), holders=left, evicted=eviction.evicted
+                    )
             elif eviction:
                 eviction.lift_stale_cordon()
             if frees:
@@ -112,11 +115,12 @@ class _Preparation:
         except (GpuhookError, OSError):
             if self._has_reached_eviction:
                 raise
-            if state.is_changing():
-                # The cordon may be that of a run that is still at work.
-                self._eviction().mention_cordon()
-            else:
-                self._eviction().lift_stale_cordon()
+            with self._eviction() as eviction:
+                if state.is_changing():
+                    # The cordon may be that of a run that is still at work.
+                    eviction.mention_cordon()
+                else:
+                    eviction.lift_stale_cordon()
             raise
 
     def _eviction(self) -> Eviction:

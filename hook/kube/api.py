@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import queue
 import random
+import re
 import ssl
 import threading
 import time
@@ -28,10 +29,16 @@ FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 8.0
 MESSAGE_LIMIT = 400
 _METHODS = {"get": "GET", "list": "GET", "create": "POST", "patch": "PATCH", "delete": "DELETE"}
+# As the API server words what its admission control does. A webhook chooses its own status code.
+_ADMISSION = re.compile(r'(admission|failed calling) webhook "|ValidatingAdmissionPolicy \'')
 
 
 class KubeError(GpuhookError):
     stage = "kubernetes"
+
+
+class Unanswered(KubeError):
+    """The server was down, slow or overloaded for as long as there was time to ask."""
 
 
 class Refusal(KubeError):
@@ -44,6 +51,7 @@ class Refusal(KubeError):
         super().__init__(text)
         self.code = code
         self.said = _said(status)
+        self.is_by_admission = bool(_ADMISSION.search(self.said))
         causes = (status.get("details") or {}).get("causes") or []
         self.causes = {cause.get("reason"): cause.get("message", "") for cause in causes}
 
@@ -98,7 +106,7 @@ class Api:
                 reason = f"cannot {call}: the API server at {self.server} {fault}"
                 wait = max(fault.retry_after, pause * random.uniform(0.5, 1))
             if not retry or time.monotonic() + wait >= deadline:
-                raise KubeError(f"{reason}; check the API server, and run this again")
+                raise Unanswered(f"{reason}; check the API server, and run this again")
             if reason != reported:
                 self._report(f"{reason}; retrying")
                 reported = reason
@@ -167,11 +175,16 @@ def _interpret(call: Call, response: httpx2.Response) -> Json:
     if response.is_success:
         return document
     said = _said(document)
-    # A disruption budget speaks through 429 and 500 too, and is the caller's to wait for.
-    about_budget = call.resource == "pods/eviction" and "disruptionbudget" in _squeezed(said)
-    if (code in (408, 429) or code >= 500) and not about_budget:
+    is_by_admission = _ADMISSION.search(said)
+    # Budgets and webhooks speak through 429 and 500 too, and are the caller's to wait for.
+    is_about_the_pod = call.resource == "pods/eviction" and (
+        is_by_admission or "disruptionbudget" in _squeezed(said)
+    )
+    if (code in (408, 429) or code >= 500) and not is_about_the_pod:
         raise _Transient(f"answered {code} ({said})", retry_after(response.headers))
-    if code == 403:
+    if is_by_admission:
+        text = f"cannot {call}: {said}; have that webhook or policy let this account through"
+    elif code == 403:
         text = (
             f'not allowed to {call} (403: {said}); grant the verb "{call.verb}" on the resource '
             f'"{call.resource}" to this account'

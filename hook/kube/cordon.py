@@ -71,8 +71,18 @@ def remembered() -> tuple[str, Mark] | None:
     return (str(document.get("node")), mark) if mark else None
 
 
-def undoing(node: str, mark: Mark) -> str:
-    """The commands that undo `mark` by hand."""
+def left_behind(node: str, mark: Mark, why: str) -> str:
+    """What may be left on the node, and how to undo it."""
+    if mark.cordoned:
+        state = "be cordoned"
+    else:
+        state = "have paused labels" if mark.paused else f"have the annotation {ANNOTATION}"
+    message = f"node {node} may still {state} ({why}). The next run with --evict undoes that"
+    commands = _undoing(node, mark)
+    return f"{message}; by hand, use {commands}" if commands else message
+
+
+def _undoing(node: str, mark: Mark) -> str:
     commands = [f"`kubectl uncordon {node}`"] if mark.cordoned else []
     if mark.paused:
         labels = " ".join(f"{label}=true" for label in mark.paused)
@@ -93,9 +103,12 @@ def _is_cordoned(node: Json) -> bool:
 
 
 class Cordon:
-    def __init__(self, api: Api, node: str) -> None:
+    """`require_own_node` takes a deadline, and raises if `node` is known to be another machine."""
+
+    def __init__(self, api: Api, node: str, require_own_node: Callable[[float], None]) -> None:
         self._api = api
         self._node = node
+        self._require_own_node = require_own_node
         # Whether the node may bear a change of ours.
         self.touched = False
         # The node's version under a patch that got no answer, and so may yet be applied.
@@ -163,7 +176,11 @@ class Cordon:
     ) -> Json:
         """Patch the node until `change` has nothing more to ask, and return it."""
         node = self._read(deadline, retry)
-        self.touched |= mark_of(node) is not None
+        if mark_of(node) and not self.touched:
+            # With no file here that says so, the mark may be that of a run on another machine.
+            if (remembered() or ("",))[0] != self._node:
+                self._require_own_node(deadline)
+            self.touched = True
         while (patch := change(node)) is not None:
             version = node["metadata"]["resourceVersion"]
             patch["metadata"]["resourceVersion"] = version

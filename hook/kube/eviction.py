@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import signal
 import time
 from collections.abc import Callable
 from functools import cached_property
-from types import FrameType, TracebackType
-from typing import Any
+from types import TracebackType
 
 from hook.errors import GpuhookError, describe
 from hook.kube import events, identity, pods
-from hook.kube.api import Api, KubeError
-from hook.kube.cordon import ANNOTATION, Cordon, Mark, remembered, undoing
+from hook.kube.api import Api, KubeError, Unanswered
+from hook.kube.cordon import ANNOTATION, Cordon, Mark, left_behind, remembered
 from hook.kube.pods import Pod
+from hook.kube.stopping import Stopped, StopSignals
 
 POLL_SECONDS = 1.0
 BUDGET_POLL_SECONDS = 3.0
 REMINDER_SECONDS = 30.0
+# For each request that --force makes, all of which come after the deadline.
+DELETE_SECONDS = 30.0
 # For the kubelet to stop the processes of a pod that was deleted by force.
 FORCE_SECONDS = 10.0
 # Within the 30 s that a pod has between SIGTERM and SIGKILL.
@@ -26,11 +27,6 @@ LIFT_SECONDS = 15.0
 GLANCE_SECONDS = 2.0
 # For a cordon that is known to be there. After a reboot the API server may be out of reach a while.
 STALE_SECONDS = 60.0
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-
-
-class Stopped(KubeError):
-    """A signal, raised wherever the work was. Whatever passes over errors must let it through."""
 
 
 class Eviction:
@@ -41,8 +37,9 @@ class Eviction:
         self._force = force
         self._report = report
         self._cordon: Cordon | None = None
-        self._is_unfinished = False
-        self._handlers: dict[int, Any] = {}
+        self._signals = StopSignals()
+        self._is_unfinished = self._has_cordoned = self._is_stale_list_enough = False
+        self._waits: dict[str, str] = {}
         self._evicted: dict[str, Pod] = {}
         self._refused: dict[str, tuple[float, str]] = {}
         self._reported: dict[str, tuple[float, str]] = {}
@@ -53,29 +50,30 @@ class Eviction:
     def __exit__(
         self, _: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        for number in self._handlers:
-            signal.signal(number, signal.SIG_IGN)
-        try:
+        with self._signals.winding_up():
             if self._cordon and self._cordon.touched:
-                self._lift(self._cordon, error)
+                self._lift(self._cordon, has_failed=error is not None or self._is_unfinished)
             elif self._is_unfinished:
                 self.mention_cordon()
-        finally:
-            for number, handler in self._handlers.items():
-                signal.signal(number, handler)
+
+    @property
+    def evicted(self) -> list[str]:
+        """As "namespace/name", and also after a failure."""
+        return sorted({str(pod) for pod in self._evicted.values()})
 
     def lift_stale_cordon(self) -> None:
         """Undo what a run that crashed left behind. Fails only on a signal."""
         is_expected = remembered() is not None
         seconds = min(self._timeout, STALE_SECONDS) if is_expected else GLANCE_SECONDS
         try:
-            cordon = Cordon(self._api, self._node)
-            self._announce(cordon.lift(time.monotonic() + seconds, retry=is_expected))
+            self._signals.catch()
+            self._announce(self._new_cordon().lift(time.monotonic() + seconds, retry=is_expected))
         except Stopped:
+            self.mention_cordon()
             raise
         except GpuhookError as error:
             if left := remembered():
-                self._report(_left_behind(*left, describe(error)))
+                self._report(left_behind(*left, describe(error)))
                 return
             self._report(
                 f"could not look for a cordon left by an earlier run ({describe(error)}). "
@@ -87,7 +85,7 @@ class Eviction:
     def mention_cordon(self) -> None:
         """For a run that cannot lift what another one set."""
         if left := remembered():
-            self._report(_left_behind(*left, "by another run"))
+            self._report(left_behind(*left, "by another run"))
 
     def evict(self, find_holder_pod_uids: Callable[[], set[str]]) -> list[str]:
         """Evict the holders, and return them as "namespace/name" once none holds the driver.
@@ -97,33 +95,48 @@ class Eviction:
         """
         deadline = time.monotonic() + self._timeout
         self._is_unfinished = True
-        self._cordon = cordon = self._cordon or Cordon(self._api, self._node)
-        self._catch_signals()
+        self._cordon = cordon = self._cordon or self._new_cordon()
+        self._signals.catch()
         cordon.look(deadline)
-        self._is_unfinished = cordoned = stale_ok = False
         while uids := find_holder_pod_uids():
-            known = pods.on_node(self._api, self._node, deadline, stale_ok)
-            if not stale_ok:
-                self._require_own_node(known)
-            holders = [known[uid] for uid in sorted(uids) if uid in known]
-            self._require_evictable(holders)
-            if holders and not cordoned:
-                self._set(cordon, holders, deadline)
-                cordoned = True
-            waits = self._press(cordon, holders, known, deadline)
-            # An eviction names its pod's UID, so an old list misleads only the pausing of labels.
-            stale_ok = len(holders) == len(uids) and not any(pod.daemon for pod in holders)
-            for uid in sorted(uids - known.keys()):
-                name = str(self._evicted.get(uid, f"with UID {uid}"))
-                waits[name] = f"node {self._node} has no such pod, but its processes still run"
-            self._show(waits)
+            outage = ""
+            try:
+                self._round(cordon, uids, deadline)
+            except Unanswered as error:
+                if not self._has_cordoned:
+                    raise
+                # There is no time to ask again, but what was learnt so far still stands.
+                outage = describe(error)
             time.sleep(max(0, min(POLL_SECONDS, deadline - time.monotonic())))
-            if time.monotonic() >= deadline and (uids := find_holder_pod_uids()):
+            if outage and self._force:
+                self._report(outage)
+                _wait_for_release(find_holder_pod_uids, deadline)
+            if (outage or time.monotonic() >= deadline) and (uids := find_holder_pod_uids()):
                 if not self._force:
-                    raise self._gave_up(waits)
-                self._delete(cordon, uids, find_holder_pod_uids)
+                    raise self._gave_up(outage)
+                self._delete(cordon, uids)
+                _wait_for_release(find_holder_pod_uids, time.monotonic() + FORCE_SECONDS)
                 break
-        return sorted({str(pod) for pod in self._evicted.values()})
+        self._is_unfinished = False
+        return self.evicted
+
+    def _round(self, cordon: Cordon, uids: set[str], deadline: float) -> None:
+        known = pods.on_node(self._api, self._node, deadline, self._is_stale_list_enough)
+        if not self._is_stale_list_enough:
+            self._require_own_pod(known)
+        holders = [known[uid] for uid in sorted(uids) if uid in known]
+        self._require_evictable(holders)
+        if holders and not self._has_cordoned:
+            self._set(cordon, holders, deadline)
+            self._has_cordoned = True
+        self._waits = self._press(cordon, holders, known, deadline)
+        # An eviction names its pod's UID, so an old list misleads only the pausing of labels.
+        has_daemons = any(pod.daemon for pod in holders)
+        self._is_stale_list_enough = len(holders) == len(uids) and not has_daemons
+        for uid in sorted(uids - known.keys()):
+            name = str(self._evicted.get(uid, f"with UID {uid}"))
+            self._waits[name] = f"node {self._node} has no such pod, but its processes still run"
+        self._show(self._waits)
 
     @cached_property
     def _node(self) -> str:
@@ -133,16 +146,14 @@ class Eviction:
     def _api(self) -> Api:
         return Api(self._report)
 
-    def _catch_signals(self) -> None:
-        def stop(number: int, _: FrameType | None) -> None:
-            for caught in _STOP_SIGNALS:
-                signal.signal(caught, signal.SIG_IGN)
-            raise Stopped(f"stopped by {signal.Signals(number).name}; run this again to go on")
+    def _new_cordon(self) -> Cordon:
+        def require_own_node(deadline: float) -> None:
+            if identity.own_pod_uid():
+                self._require_own_pod(pods.on_node(self._api, self._node, deadline))
 
-        for number in _STOP_SIGNALS:
-            self._handlers.setdefault(number, signal.signal(number, stop))
+        return Cordon(self._api, self._node, require_own_node)
 
-    def _require_own_node(self, known: dict[str, Pod]) -> None:
+    def _require_own_pod(self, known: dict[str, Pod]) -> None:
         """Another node's list lacks our holders, which --force would then kill unasked."""
         if (own := identity.own_pod_uid()) and own not in known:
             raise KubeError(
@@ -231,21 +242,17 @@ class Eviction:
             if not any(label in other.operand_labels for other in staying):
                 cordon.pause(label, deadline)
 
-    def _delete(
-        self, cordon: Cordon, uids: set[str], find_holder_pod_uids: Callable[[], set[str]]
-    ) -> None:
-        deadline = time.monotonic() + FORCE_SECONDS
-        known = pods.on_node(self._api, self._node, deadline)
+    def _delete(self, cordon: Cordon, uids: set[str]) -> None:
+        known = pods.on_node(self._api, self._node, time.monotonic() + DELETE_SECONDS)
         holders = [known[uid] for uid in sorted(uids) if uid in known]
         self._require_evictable(holders)
         for pod in holders:
+            deadline = time.monotonic() + DELETE_SECONDS
             pods.delete_now(self._api, pod, deadline)
             self._evicted[pod.uid] = pod
             self._keep_away(cordon, pod, known, deadline)
             self._report(f"deleted pod {pod} by force")
             self._post("GPUDriverForcedPod", f"deleted pod {pod} by force", warning=True)
-        while find_holder_pod_uids() and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS / 4)
 
     def _show(self, waits: dict[str, str]) -> None:
         for name, wait in waits.items():
@@ -254,18 +261,21 @@ class Eviction:
                 self._report(f"waiting for pod {name}: {wait}")
                 self._reported[name] = time.monotonic() + REMINDER_SECONDS, wait
 
-    def _gave_up(self, waits: dict[str, str]) -> KubeError:
-        reasons = "; ".join(f"pod {name}: {wait}" for name, wait in waits.items())
+    def _gave_up(self, outage: str) -> KubeError:
+        reasons = "; ".join(f"pod {name}: {wait}" for name, wait in self._waits.items())
         message = f"the driver is still held after {self._timeout:g} s. {reasons}"
+        if outage:
+            message = f"{message}. In the end: {outage}" if reasons else outage
         self._post("GPUDriverEvictionFailed", message, warning=True)
-        return KubeError(f"{message}. Raise --timeout, or add --force to delete what is stuck")
+        advice = ". Raise --timeout, or add --force to delete what is stuck" if reasons else ""
+        return KubeError(message + advice)
 
-    def _lift(self, cordon: Cordon, earlier: BaseException | None) -> None:
+    def _lift(self, cordon: Cordon, has_failed: bool) -> None:
         try:
             self._announce(cordon.lift(time.monotonic() + LIFT_SECONDS))
         except GpuhookError as error:
-            message = _left_behind(self._node, cordon.standing, describe(error))
-            if earlier is None:
+            message = left_behind(self._node, cordon.standing, describe(error))
+            if not has_failed:
                 raise KubeError(message) from None
             self._report(message)
 
@@ -291,11 +301,6 @@ def _may_unblock(pod: Pod, protected: Pod) -> bool:
     return pod.namespace == protected.namespace and not pod.ready
 
 
-def _left_behind(node: str, mark: Mark, why: str) -> str:
-    if mark.cordoned:
-        state = "be cordoned"
-    else:
-        state = "have paused labels" if mark.paused else f"have the annotation {ANNOTATION}"
-    message = f"node {node} may still {state} ({why}). The next run with --evict undoes that"
-    commands = undoing(node, mark)
-    return f"{message}; by hand, use {commands}" if commands else message
+def _wait_for_release(find_holder_pod_uids: Callable[[], set[str]], deadline: float) -> None:
+    while find_holder_pod_uids() and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS / 4)

@@ -73,6 +73,9 @@ def evict(api: Api, pod: Pod, deadline: float, dry_run: bool = False) -> str:
     try:
         api.send(Call("create", "pods/eviction", pod.name, pod.namespace, body, query), deadline)
     except Refusal as refusal:
+        if refusal.is_by_admission:
+            # Some, like KubeVirt's, refuse the request and move the pod away by themselves.
+            return "" if dry_run else f"its eviction was not admitted ({refusal.said})"
         if refusal.code in (429, 500):
             detail = refusal.causes.get("DisruptionBudget") or refusal.said
             return f"{FORBIDDEN_BY_BUDGET} ({detail})"
@@ -80,8 +83,7 @@ def evict(api: Api, pod: Pod, deadline: float, dry_run: bool = False) -> str:
             return "its namespace is being deleted"
         if refusal.code == 409:
             return "it changed while it was being evicted"
-        # 400: an admission webhook that has side effects takes no dry run.
-        if refusal.code != 404 and not (dry_run and refusal.code == 400):
+        if refusal.code != 404:
             raise
     return ""
 

@@ -54,6 +54,7 @@ _GROUPS = {
     "ClusterRole": "rbac.authorization.k8s.io/v1",
     "ClusterRoleBinding": "rbac.authorization.k8s.io/v1",
     "SelfSubjectRulesReview": "authorization.k8s.io/v1",
+    "ValidatingWebhookConfiguration": "admissionregistration.k8s.io/v1",
 }
 _GLOBAL = (
     "Node",
@@ -62,6 +63,7 @@ _GLOBAL = (
     "ClusterRole",
     "ClusterRoleBinding",
     "SelfSubjectRulesReview",
+    "ValidatingWebhookConfiguration",
 )
 
 

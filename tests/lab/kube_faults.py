@@ -1,10 +1,12 @@
-"""A proxy on loopback that makes the lab's API server look down, slow or unwilling."""
+"""Servers on loopback that make the lab's API server look down, slow or unwilling."""
 
+import base64
 import contextlib
 import dataclasses
 import http.server
 import json
 import re
+import ssl
 import threading
 import time
 from collections.abc import Callable
@@ -99,3 +101,47 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.reply(200, b"", {"Content-Length": 100000})
         while not self.server.proxy.released.wait(0.1):
             self.wfile.write(b" ")
+
+
+@contextlib.contextmanager
+def refusing_evictions(cluster, pod, code):
+    """A real admission webhook, which keeps one pod with that status code."""
+
+    class Webhook(_Handler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["request"]
+            status = {"message": "it is moving", "code": code}
+            response = {"uid": request["uid"], "allowed": request["name"] != pod, "status": status}
+            review = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview"}
+            body = json.dumps({**review, "response": response}).encode()
+            self.reply(200, body, {"Content-Type": "application/json"})
+
+    def is_refused():
+        path = f"/api/v1/namespaces/default/pods/{pod}/eviction?dryRun=All"
+        body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        return "webhook" in str(cluster.request("POST", path, body))
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(kube.certificate(), kube.key())
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Webhook) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"]}
+        webhook = {
+            "name": "keeper.example.com",
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "NoneOnDryRun",
+            "clientConfig": {
+                "url": f"https://127.0.0.1:{server.server_port}/",
+                "caBundle": base64.b64encode(kube.certificate().read_bytes()).decode(),
+            },
+            "rules": [{**rule, "resources": ["pods/eviction"]}],
+        }
+        cluster.create("ValidatingWebhookConfiguration", "keeper", webhooks=[webhook])
+        try:
+            cluster.wait_for(is_refused, "the webhook to be called")
+            yield
+        finally:
+            cluster.delete("ValidatingWebhookConfiguration", "keeper")
+            cluster.wait_for(lambda: not is_refused(), "the webhook to be forgotten")
+            server.shutdown()

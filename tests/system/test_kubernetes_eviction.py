@@ -23,7 +23,7 @@ from tests.lab import kube
 from tests.lab.base import CHECKOUT, DEADLINE, sh
 from tests.lab.containers import product_program
 from tests.lab.kube import NODE
-from tests.lab.kube_faults import FaultyApi
+from tests.lab.kube_faults import FaultyApi, refusing_evictions
 from tests.lab.kube_node import pod_spec
 from tests.system.driver_tools import unable_to_unload
 
@@ -213,6 +213,18 @@ def test_nobody_goes_while_a_budget_keeps_one_holder(scene):
     assert scene.untouched() == {"free", "kept"}
     scene.cluster.delete("PodDisruptionBudget", "kept")
     assert scene.evict() == ["default/free", "default/kept"]
+
+
+@pytest.mark.parametrize("code", [429, 403, None])
+def test_a_webhooks_refusal_is_waited_for_and_overridden_by_force(scene, code):
+    scene.pod("a-machine", holds=True)
+    scene.pod("free", holds=True)
+    scene.act_as("forceful-driver")
+    with refusing_evictions(scene.cluster, "a-machine", code):
+        assert re.search("a-machine: its eviction was not admitted.*it is moving", scene.fails(0))
+        assert scene.untouched() == {"a-machine"}
+        assert scene.evict(0, force=True) == ["default/a-machine"]
+    assert scene.is_clean()
 
 
 def test_the_chart_grants_eviction_only_when_asked(cluster):
@@ -570,6 +582,22 @@ def test_nothing_is_evicted_for_an_unload_that_would_be_refused(host, scene, pre
     assert process.returncode == 1
     assert [line.split()[0] for _, line in proxy.seen] == ["GET"]
     assert scene.untouched() == {"holder"}
+
+
+def test_the_command_reports_all_that_happened_before_it_failed(host, scene, prepare):
+    hold_the_driver(host, scene)
+    proxy = scene.through_proxy()
+
+    def evict_and_lose_rights(request):
+        proxy.add("nodes|pods", lambda request: request.refuse(403))
+        request.relay()
+
+    proxy.add("/eviction", evict_and_lose_rights, times=1)
+    host.cleanups.callback(os.remove, "/var/lib/gpuhook/cordon.json")
+    status, result, complaints = finish(prepare(OTHER_VERSION))
+    assert (status, result["evicted"]) == (4, ["default/holder"])
+    assert "not allowed to list pods" in result["message"]
+    assert f"kubectl uncordon {NODE}" in complaints
 
 
 def test_the_command_lifts_its_cordon_on_sigterm(host, scene, prepare):

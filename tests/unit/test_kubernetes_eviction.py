@@ -16,7 +16,8 @@ from hook.errors import UnavailableError
 from hook.kube import api, cordon, credentials, eviction, identity
 from hook.kube.api import Api, Call, KubeError
 from hook.kube.cordon import ANNOTATION, PAUSED, Cordon, Mark
-from hook.kube.eviction import Eviction, Stopped
+from hook.kube.eviction import Eviction
+from hook.kube.stopping import Stopped
 
 NODE = "node-a"
 LABEL = "nvidia.com/gpu.deploy.dcgm"
@@ -62,6 +63,8 @@ class Server:
                 return status(429, "it would violate the pod's disruption budget")
             if "dryRun" not in line:
                 del self.pods[name]
+        elif request.method == "DELETE":
+            del self.pods[request.url.path.rpartition("/")[2]]
         elif "/pods" in line:
             items = list(self.pods.values()) if NODE in line else []
             return httpx2.Response(200, json={"kind": "PodList", "items": items})
@@ -82,10 +85,14 @@ class Server:
             return run.evict(lambda: set(self.pods))
 
     def crash(self, pause=False):
-        hold, deadline = Cordon(Api(print), NODE), time.monotonic() + PATIENCE
+        hold, deadline = Cordon(Api(print), NODE, lambda _: None), time.monotonic() + PATIENCE
         hold.set(deadline)
         if pause:
             hold.pause(LABEL, deadline)
+
+    def lift(self, timeout=PATIENCE):
+        with self.run(timeout) as run:
+            run.lift_stale_cordon()
 
     def is_clean(self):
         is_marked = ANNOTATION in self.node["metadata"]["annotations"] or cordon.remembered()
@@ -124,10 +131,61 @@ def test_a_signal_during_an_event_stops_the_run(server, monkeypatch):
 
 
 def test_a_signal_during_the_look_for_an_old_cordon_stops_the_run(server, monkeypatch):
-    with pytest.raises(Stopped), server.run() as run:
-        run.evict(set)
-        monkeypatch.setattr(Cordon, "lift", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
-        run.lift_stale_cordon()
+    server.crash()
+    monkeypatch.setattr(Cordon, "lift", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(Stopped):
+        server.lift()
+    assert f"kubectl uncordon {NODE}" in server.lines[-1]
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_hang_up_under_nohup_stops_nothing(server, request):
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, earlier))
+    server.add("holder")
+    with server.run() as run:
+        assert run.evict(lambda: signal.raise_signal(signal.SIGHUP) or set(server.pods))
+
+
+@pytest.mark.parametrize("is_own_node", [False, True])
+@pytest.mark.parametrize("evicts", [False, True])
+def test_a_pod_lifts_no_other_nodes_cordon(server, monkeypatch, tmp_path, evicts, is_own_node):
+    server.crash()
+    (tmp_path / "lib/cordon.json").unlink()
+    monkeypatch.setattr(identity, "own_pod_uid", lambda: "driver")
+    server.add("driver" if is_own_node else "stranger")
+    try:
+        with server.run() as run:
+            run.evict(set) if evicts else run.lift_stale_cordon()
+    except KubeError as error:
+        server.lines.append(str(error))
+    assert bool(server.node["spec"]) == ("set NODE_NAME" in server.lines[-1]) != is_own_node
+    assert cordon.remembered() is None
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_an_outage_at_the_deadline_hides_no_reason_and_stops_no_force(server, force):
+    server.add("kept")
+    server.is_protected = lambda name: True
+    outages = [httpx2.Response(503, headers={"Retry-After": "3600"})]
+    server.fault = lambda line: "resourceVersion=0" in line and outages and outages.pop()
+    if force:
+        started = time.monotonic()
+        assert server.evict(1, force) == ["ml/kept"]
+        assert time.monotonic() - started >= 1, "nothing is deleted before the deadline"
+    else:
+        with pytest.raises(KubeError, match=r"ml/kept: a disruption budget.*answered 503.*--force"):
+            server.evict()
+        assert sum("/events" in line for line in server.seen) == 3
+    assert server.is_clean()
+
+
+def test_a_policy_that_forbids_the_cordon_is_not_taken_for_a_missing_right(server):
+    server.add("holder")
+    said = "nodes \"node-a\" is forbidden: ValidatingAdmissionPolicy 'p' with binding 'b' denied"
+    server.fault = lambda line: "PATCH" in line and status(403, said)
+    with pytest.raises(KubeError, match="have that webhook or policy let this account through"):
+        server.evict()
 
 
 def test_force_does_not_pass_over_a_node_that_does_not_exist(server, monkeypatch):
@@ -188,7 +246,7 @@ def test_the_server_is_waited_for_only_if_a_cordon_is_known(server, has_crashed)
         server.crash()
     faults = [status(503) for _ in range(3)]
     server.fault = lambda line: faults and faults.pop()
-    server.run().lift_stale_cordon()
+    server.lift()
     assert len(faults) == (0 if has_crashed else 2)
     assert server.is_clean()
 
@@ -216,7 +274,7 @@ def test_the_advice_undoes_only_what_is_ours(server, monkeypatch, is_ours, evict
     server.crash(pause=True)
     server.fault = lambda line: "PATCH" in line and status(503)
     try:
-        server.evict(0) if evicts else server.run(0).lift_stale_cordon()
+        server.evict(0) if evicts else server.lift(0)
     except KubeError as error:
         server.lines.append(str(error))
     assert server.node["metadata"]["labels"][LABEL] == PAUSED
@@ -243,9 +301,10 @@ def test_an_unready_holder_goes_first_since_a_budget_may_wait_for_its_replacemen
 
 
 def test_a_webhook_that_takes_no_dry_run_stops_nothing(server):
+    said = 'admission webhook "w.example.com" does not support dry run'
     server.add("a")
     server.add("b")
-    server.fault = lambda line: "dryRun" in line and status(400)
+    server.fault = lambda line: "dryRun" in line and status(400, said)
     assert server.evict() == ["ml/a", "ml/b"]
 
 
