@@ -171,6 +171,7 @@ def test_containerd_is_left_whole_after_a_migration(engines, gpuhook):
 
 @generations("containerd", slow=["old"])
 def test_an_uninstall_that_would_leave_the_shim_in_use_is_refused(engines, gpuhook):
+    engines.add("containerd")
     write(CONTAINERD_TOML, 'imports = ["/etc/containerd/*.copy"]\n' + kubernetes_config(2))
     checked(gpuhook("install", "--set-as-default"))
     installed = CONTAINERD_TOML.read_text()

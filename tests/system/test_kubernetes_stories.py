@@ -154,12 +154,14 @@ def test_a_pod_keeps_its_gpu_under_the_static_cpu_manager(stage):
     stage.install_driver("550")
     withheld = f"/probe/nvidia{stage.host.gpus[2].minor}"
     pod = node.start_pod("gpu", pod_spec("probe", "watch", gpu.node, withheld, gpus=gpu.uuid))
-    # The control gets its GPU as NVIDIA's hook gives it: in the live cgroup alone.
     control = node.start_pod("control", pod_spec())
-    found = cgroups.locate(control.pid)
-    without_systemd = cgroups.Cgroup(found.version, found.mount, found.path)
-    v2.allow(without_systemd, [cgroups.Rule("c", 195, gpu.minor)], None)
-    assert control.report().allowed_minors == {gpu.minor}
+
+    def give_the_control_a_gpu():
+        """As NVIDIA's hook gives it: in the live cgroup alone."""
+        found = cgroups.locate(control.pid)
+        without_systemd = cgroups.Cgroup(found.version, found.mount, found.path)
+        v2.allow(without_systemd, [cgroups.Rule("c", 195, gpu.minor)], None)
+        return control.report().allowed_minors == {gpu.minor}
 
     def cpus_are(wanted):
         cpusets = (Path(cgroups.locate(one.pid).path, "cpuset.cpus") for one in (pod, control))
@@ -170,6 +172,8 @@ def test_a_pod_keeps_its_gpu_under_the_static_cpu_manager(stage):
     pinned = node.start_pod("pinned", pod_spec(resources=whole_cpu))
     node.wait_for(lambda: cpus_are("0"), "the CPU manager to take a CPU away")
     node.systemctl("daemon-reload")
+    # Not sooner: the CPU manager updates each new container once, at a time of its own.
+    node.wait_for(give_the_control_a_gpu, "the control to have its GPU")
     pinned.delete()
     node.wait_for(lambda: cpus_are("0-1"), "the CPU manager to give it back")
     node.systemctl("daemon-reload")

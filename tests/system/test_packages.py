@@ -126,6 +126,7 @@ def test_a_package_replaces_nvidias(host, engines, manager, kind):
     manager.install(package(kind))
     assert not manager.has(base) and not manager.has(toolkit)
     assert NVIDIA_CONFIG.read_text() == OWN_CONFIG and os.access(ALIAS, os.X_OK)
+    assert run("systemctl", "is-enabled", "gpuhook-watch.service").stdout == "disabled\n"
     # NVIDIA's daemon.json works as it is.
     engines.start_docker()
     assert_main_job(host, engines)
