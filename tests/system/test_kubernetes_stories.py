@@ -12,7 +12,7 @@ import pytest
 import cgroups
 from cgroups import v2
 from tests.lab import kube, kube_node, userspace
-from tests.lab.base import sh
+from tests.lab.base import run, sh
 from tests.lab.kube import NAMESPACE, NODE
 from tests.lab.kube_node import pod_spec
 
@@ -35,16 +35,20 @@ class Stage:
     def clear(self):
         """No pod but gpuhook's, no driver anywhere, and no Event."""
         for kind in ("StatefulSet", "DaemonSet", "Pod"):
-            self.cluster.delete(kind, grace=1 if kind == "Pod" else None)
+            self.cluster.delete(kind)
         self.cluster.delete("Pod", "driver", NAMESPACE, grace=1)
-        self.node.wait_for(
-            lambda: (
-                not self.cluster.list("Pod") and not self.cluster.get("Pod", "driver", NAMESPACE)
-            ),
-            "the last story's pods to go",
-        )
+        self.node.wait_for(self.end_pods, "the last story's pods to go")
         self.remove_driver()
         self.cluster.delete("Event")
+
+    def end_pods(self):
+        """True once they are gone. The kubelet does not shorten a grace period that has begun."""
+        pods = self.cluster.list("Pod")
+        for pod in pods:
+            for status in pod["status"].get("containerStatuses", []):
+                container = status.get("containerID", "").rpartition("/")[2]
+                run("systemctl", "kill", "--signal=KILL", f"cri-containerd-{container}.scope")
+        return not pods and not self.cluster.get("Pod", "driver", NAMESPACE)
 
     def remove_driver(self):
         self.node.wait_for(self.host_is_idle, "the module to be idle")
