@@ -107,10 +107,11 @@ def _with_earlier_default(
     edits = {edit.path: edit for edit in planned}
     for path, entry in entries.items():
         if entry.runtimes:
-            now = disk.read_file(path)
-            edit = edits.get(path, Edit(path, entry.kind, now, now, entry.runtimes))
+            if (edit := edits.get(path)) is None:
+                now = disk.read_file(path)
+                edit = Edit(path, entry.kind, now, now, entry.runtimes)
             # After a kill, the file may be an earlier one than the last that was recorded.
-            written = now if now in entry.written else entry.written[-1]
+            written = edit.before if edit.before in entry.written else entry.written[-1]
             document, before, ours = _documents(path, entry, edit.after, entry.original, written)
             undo_default(document, before, ours, entry.runtimes, engine.builtin_default)
             edits[path] = replace(edit, after=document.to_bytes() or edit.after)

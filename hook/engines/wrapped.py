@@ -25,7 +25,7 @@ def agree(options: Options, runtime: str, notes: list[str], required: bool = Fal
         document = disk.read_document(path, "toml")
         document.put(_KEY, [*theirs, *listed])
         return [Edit.of(document)]
-    if differs(options, runtime):
+    if _are_of_two_kinds(ours + theirs):
         advice = (
             f"its default runtime is {theirs[0]}, but the shim wraps {ours[0]}; to use the same, "
             f'set runtimes = ["{theirs[0]}"] under [{_KEY[0]}] in {path}'
@@ -37,8 +37,12 @@ def agree(options: Options, runtime: str, notes: list[str], required: bool = Fal
 
 
 def differs(options: Options, runtime: str) -> bool:
+    """Whether the shim wraps a runtime that would not find `runtime`'s containers."""
+    return _are_of_two_kinds(_first_found(*options.settings.runtimes) + _first_found(runtime))
+
+
+def _are_of_two_kinds(programs: list[str]) -> bool:
     """Two builds of one runtime read each other's state. runc and crun do not."""
-    programs = _first_found(*options.settings.runtimes) + _first_found(runtime)
     return len({"crun" in os.path.basename(path) for path in programs}) > 1
 
 

@@ -178,7 +178,8 @@ class Cordon:
         node = self._read(deadline, retry)
         if mark_of(node) and not self.touched:
             # With no file here that says so, the mark may be that of a run on another machine.
-            if (remembered() or ("",))[0] != self._node:
+            earlier = remembered()
+            if not earlier or earlier[0] != self._node:
                 self._require_own_node(deadline)
             self.touched = True
         while (patch := change(node)) is not None:
