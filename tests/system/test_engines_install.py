@@ -58,7 +58,10 @@ def dump():
             return {path: table} if table else {}
         return {k: v for name in table for k, v in leaves(table[name], f"{path}.{name}").items()}
 
-    return leaves(tomllib.loads(sh(*dump_command())), "")
+    table = tomllib.loads(sh(*dump_command()))
+    # containerd 1.6 lists them in a random order.
+    table.get("imports", []).sort()
+    return leaves(table, "")
 
 
 def added_runtime(before, after):
