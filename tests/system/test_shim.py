@@ -127,14 +127,16 @@ def test_an_annotation_cannot_pose_as_the_shims_note(containers):
 @pytest.mark.parametrize("gpus", [None, "0"], ids=["shortcut", "python"])
 def test_the_runtime_inherits_everything(host, containers, fake_runtime, gpus):
     """Compared with the same call made without the shim."""
+    # The shell reads its own state first, by builtins: each fork changes its signal mask.
     env = fake_runtime(
-        """echo $PPID; umask; pwd; cat; cat <&9; ls /proc/$$/fd; grep '^Sig[BI]' /proc/$$/status
+        """while read -r line; do case $line in Sig[BI]*) echo $line; esac; done </proc/self/status
+        echo /proc/self/fd/* $PPID; umask; pwd; cat; cat <&9
         env | grep -v ^_GPUHOOK_WRAPPED= | grep = | sort; echo complaint >&2; exit 42"""
     )
     env |= {"LD_LIBRARY_PATH": "/theirs", "LISTEN_FDS": "1", "LC_ALL": "nonsense"}
     bundle = containers.make(gpus=gpus, via="none").write_spec()
     extra = write(host.scratch / "extra", "descriptor 9\n")
-    wrapper = f'trap "" USR1; exec 9<{extra}; exec "$@"'
+    wrapper = f'trap "" USR1; exec 9<{extra}; exec env --block-signal=USR2 "$@"'
 
     def through(program):
         command = ("sh", "-c", wrapper, "-", program, "create", "-b", bundle, "id")
@@ -143,6 +145,8 @@ def test_the_runtime_inherits_everything(host, containers, fake_runtime, gpus):
 
     direct = through(host.scratch / "bin/runc")
     assert direct[0] == 42
+    assert f"SigBlk: {1 << signal.SIGUSR2 - 1:016x}\n" in direct[1]
+    assert "/proc/self/fd/9 " in direct[1]
     assert "stdin\ndescriptor 9\n" in direct[1]
     assert through(product_program(SHIM)) == direct
 
