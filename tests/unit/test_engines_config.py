@@ -136,6 +136,7 @@ class DockerFile(Engine):
     """Docker's file, and no daemon."""
 
     name = "docker"
+    builtin_default = docker.Docker.builtin_default
 
     def plan(self, options):
         document = disk.read_document(self.config_file, "json")
@@ -240,7 +241,11 @@ def test_restoring_the_default_leaves_a_plain_install(tmp_path, kind, saved):
     site.install(AS_DEFAULT)
     assert site.install(PLAIN) == "unchanged" and site.read() != plain
     site.install(RESTORING)
-    assert site.read() == plain
+    if kind is DockerFile:
+        # A reload keeps the last default where the file names none.
+        assert json.loads(site.read()) == json.loads(plain) | {"default-runtime": "runc"}
+    else:
+        assert site.read() == plain
     assert site.install(RESTORING) == "unchanged"
     site.uninstall()
     assert site.read() == original
@@ -412,7 +417,7 @@ def test_a_kill_at_any_step_is_recoverable(docker_site, original):
             assert docker_site.read() == original or SHIM.encode() in docker_site.read()
         if chance.random() < 0.5:
             docker_site.install(RESTORING)
-            assert b"default-runtime" not in docker_site.read()
+            assert json.loads(docker_site.read()).get("default-runtime", "runc") == "runc"
         docker_site.uninstall()
         assert docker_site.read() == original
         assert [*docker_site.path.parent.glob(".*")] == []
