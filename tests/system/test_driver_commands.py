@@ -161,10 +161,28 @@ def test_nobody_is_stopped_when_prepare_itself_is_a_holder(host):
     assert "neither PID 1 nor itself" in result.stdout
 
 
+def fake_modules_disabled(host, value):
+    """On a tmpfs: a kernel never takes that setting back, and may not have it at all."""
+    kernel = Path("/proc/sys/kernel")
+    boot_id = (kernel / "random/boot_id").read_text()
+    sh("mount", "-t", "tmpfs", "cover", kernel)
+    host.cleanups.callback(sh, "umount", kernel)
+    write(kernel / "random/boot_id", boot_id)
+    write(kernel / "modules_disabled", f"{value}\n")
+
+
 @pytest.mark.parametrize(
-    ("code", "advice"), [(errno.EPERM, "CAP_SYS_MODULE"), (errno.ENOSYS, "reboot the host")]
+    ("code", "modules_disabled", "advice"),
+    [
+        (errno.EPERM, 0, "CAP_SYS_MODULE"),
+        (errno.EPERM, 1, "kernel.modules_disabled is set, so reboot"),
+        (errno.ENOSYS, 0, "reboot the host"),
+    ],
 )
-def test_nobody_is_stopped_for_an_unload_that_would_be_refused(host, code, advice):
+def test_nobody_is_stopped_for_an_unload_that_would_be_refused(
+    host, code, modules_disabled, advice
+):
+    fake_modules_disabled(host, modules_disabled)
     use_driver_container(host)
     make_drm_node(host, "/dev/full")
     holder = hold(host, "/dev/full")
