@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 
 from hook import places
@@ -10,7 +11,7 @@ from hook.config import Config
 from hook.engines import daemons
 from hook.engines.daemons import Process
 from hook.engines.disk import Content
-from hook.engines.edit.document import Document
+from hook.engines.edit.document import Document, Syntax
 from hook.engines.edit.undo import Runtimes
 from hook.engines.ledger import Kind
 
@@ -18,6 +19,8 @@ NO_ANSWER = "it does not answer"
 # Restarting these stops no container.
 _HARMLESS_UNITS = ("kubelet.service",)
 _MONITORS = ("conmon", "conmonrs", "containerd-shim")
+
+Reader = Callable[[str, Syntax], Document]
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,9 @@ class Engine:
     def process(self) -> Process | None:
         return None
 
-    def files_in_force(self) -> list[str]:
-        """Those in which a runtime may be defined."""
-        return [self.config_file] if self.config_file else []
+    def runtime_files(self, read: Reader) -> list[tuple[Document, Runtimes]]:
+        """The files that define its runtimes, in loading order, and where in each they are."""
+        return []
 
     def default_drop_in(self) -> str:
         """The file of ours that does nothing but set the default runtime, where there is one."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -14,9 +13,6 @@ from hook.engines.disk import Content, Link
 from hook.engines.edit.document import Document
 from hook.engines.edit.undo import undo, undo_default
 from hook.engines.ledger import Entry, Installed, Ledger
-from hook.errors import ConfigError
-
-_SHIM_AS_A_VALUE = re.compile(rb"""^[^#\n]*/gpuhook-runtime["']""", re.MULTILINE)
 
 State = Literal["unchanged", "planned", "written", "reloaded", "restarted", "restart-needed"]
 
@@ -82,22 +78,6 @@ def plan_uninstall(engine: Engine, ledger: Ledger) -> Change:
     # Links to a file go before it does.
     change.edits.reverse()
     return change
-
-
-def require_clean_removal(change: Change) -> None:
-    """gpuhook's files may be deleted next, and an engine that calls them then starts nothing."""
-    results = {edit.path: edit.after for edit in change.edits}
-    try:
-        paths = change.engine.files_in_force()
-    except ConfigError:
-        return  # The engine cannot read them either, as the transaction will say.
-    for path in paths:
-        content = results[path] if path in results else disk.read_file(path)
-        if isinstance(content, bytes) and _SHIM_AS_A_VALUE.search(content):
-            raise ConfigError(
-                f"{path} would still call gpuhook-runtime, in a runtime that install did not put "
-                "there; remove that runtime, and any default that names it, and run this again"
-            )
 
 
 def _with_earlier_default(

@@ -11,7 +11,7 @@ from typing import Any
 
 from hook import places
 from hook.engines import daemons, disk, wrapped
-from hook.engines.base import NO_ANSWER, Edit, Engine, Options, same_file
+from hook.engines.base import NO_ANSWER, Edit, Engine, Options, Reader, same_file
 from hook.engines.daemons import Process
 from hook.engines.docker import Docker
 from hook.engines.edit import Key, Table, lookup
@@ -41,21 +41,15 @@ def configure(
     version, if known.
     """
     main = documents[0]
-    # In 1.x the last file to mention a plugin replaces its whole table. In 2.x it wins by key.
-    mentioning = [document for document in documents if _cri_table(document, main) is not None]
+    mentioning = _mentioning(documents)
     target = mentioning[-1] if mentioning else main
-    in_force = mentioning[-1:] if major == 1 else mentioning
-    tables = [_cri_table(document, main) or {} for document in in_force]
+    tables = [_cri_table(document, main) or {} for document in _in_force(mentioning, major)]
     cri: Table = reduce(_merge, tables, {})
     if _needs_version(documents):
         main.put(("version",), 2 if major in (1, None) else 3)
 
     plugin = _plugin_key(target, main)
-    keys = Runtimes(
-        (*plugin, "containerd", "runtimes"),
-        _PROGRAM,
-        (*plugin, "containerd", "default_runtime_name"),
-    )
+    keys = _runtime_keys(plugin)
     for document in mentioning:
         runtimes = (*_plugin_key(document, main), "containerd", "runtimes")
         for name in document.get(runtimes, dict) or {}:
@@ -85,7 +79,7 @@ def configure(
     return Edit.of(target, keys), str(lookup(model, _PROGRAM) or "runc")
 
 
-def load(path: str) -> list[Document]:
+def load(path: str, read: Reader = disk.read_document) -> list[Document]:
     """The file and all that it imports."""
     documents: list[Document] = []
     pending = [path]
@@ -93,7 +87,7 @@ def load(path: str) -> list[Document]:
         path = pending.pop(0)
         if any(same_file(path, document.path) for document in documents):
             continue
-        documents.append(disk.read_document(path, "toml"))
+        documents.append(read(path, "toml"))
         for pattern in documents[-1].get(("imports",), list) or []:
             pending += sorted(glob.glob(os.path.join(os.path.dirname(path), str(pattern))))
     return documents
@@ -107,9 +101,23 @@ def _plugin_key(document: Document, main: Document) -> Key:
     return ("plugins", CRI_PLUGINS[version])
 
 
+def _runtime_keys(plugin: Key) -> Runtimes:
+    table = (*plugin, "containerd")
+    return Runtimes((*table, "runtimes"), _PROGRAM, (*table, "default_runtime_name"))
+
+
 def _cri_table(document: Document, main: Document) -> Table | None:
     table: Table | None = document.get(_plugin_key(document, main), dict)
     return table
+
+
+def _mentioning(documents: list[Document]) -> list[Document]:
+    return [one for one in documents if _cri_table(one, documents[0]) is not None]
+
+
+def _in_force(mentioning: list[Document], major: int | None) -> list[Document]:
+    """In 1.x the last file to mention a plugin replaces its whole table. In 2.x it wins by key."""
+    return mentioning[-1:] if major == 1 else mentioning
 
 
 def _needs_version(documents: list[Document]) -> bool:
@@ -171,15 +179,13 @@ class Containerd(Engine):
     def plan(self, options: Options) -> list[Edit]:
         if self._is_cri_disabled():
             self.notes.append("its CRI plugin is disabled, and only that plugin uses the runtime")
-        main, *imports = load(self.config_file)
-        if imports and self._major == 1 and (loaded := self._dump()[0].get("imports")):
-            # Early releases do not expand a relative pattern. Their dump lists what they read.
-            imports = [one for one in imports if any(same_file(one.path, p) for p in loaded)]
-        edit, runtime = configure([main, *imports], options, self._major, self.notes)
+        edit, runtime = configure(self._load(disk.read_document), options, self._major, self.notes)
         return [edit, *wrapped.agree(options, runtime, self.notes)]
 
-    def files_in_force(self) -> list[str]:
-        return [document.path for document in load(self.config_file)]
+    def runtime_files(self, read: Reader) -> list[tuple[Document, Runtimes]]:
+        documents = self._load(read)
+        in_force = _in_force(_mentioning(documents), self._major)
+        return [(one, _runtime_keys(_plugin_key(one, documents[0]))) for one in in_force]
 
     def config_problem(self, options: Options | None) -> str:
         dump, problem = self._dump()
@@ -214,6 +220,13 @@ class Containerd(Engine):
         if process and process.service() == unit:
             return bool(docker.containers_at_stake(process))
         return super()._is_at_stake(unit)
+
+    def _load(self, read: Reader) -> list[Document]:
+        main, *imports = load(self.config_file, read)
+        if imports and self._major == 1 and (loaded := self._dump()[0].get("imports")):
+            # Early releases do not expand a relative pattern. Their dump lists what they read.
+            imports = [one for one in imports if any(same_file(one.path, p) for p in loaded)]
+        return [main, *imports]
 
     def _dump(self) -> tuple[Table, str]:
         """The configuration as containerd understands it, or else why it does not."""

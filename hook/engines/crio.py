@@ -6,7 +6,7 @@ import os
 
 from hook import places
 from hook.engines import daemons, disk, wrapped
-from hook.engines.base import NO_ANSWER, Edit, Engine, Options, same_file
+from hook.engines.base import NO_ANSWER, Edit, Engine, Options, Reader, same_file
 from hook.engines.daemons import Process
 from hook.engines.edit import Table, lookup
 from hook.engines.edit.document import Document
@@ -101,9 +101,10 @@ class Crio(Engine):
         agreed = wrapped.agree(options, runtime, self.notes, required=is_handover)
         return [Edit.of(drop_in, RUNTIMES), *agreed]
 
-    def files_in_force(self) -> list[str]:
+    def runtime_files(self, read: Reader) -> list[tuple[Document, Runtimes]]:
         earlier, later = self._other_files()
-        return [self.drop_in, *(document.path for document in earlier + later)]
+        paths = [*(one.path for one in earlier), self.drop_in, *(one.path for one in later)]
+        return [(read(path, "toml"), RUNTIMES) for path in paths]
 
     def faults(self, process: Process) -> set[str]:
         earlier, later = self._other_files()
@@ -113,10 +114,9 @@ class Crio(Engine):
 
     def restart_risk(self, process: Process, unit: str) -> str:
         """As it starts, CRI-O deletes each pod whose handler is gone."""
-        earlier, later = self._other_files()
         handled = {
             str(lookup(handler, RUNTIMES.program))
-            for document in (*earlier, disk.read_document(self.drop_in, "toml"), *later)
+            for document, _ in self.runtime_files(disk.read_document)
             for handler in (document.get(RUNTIMES.table, dict) or {}).values()
         }
         if count := sum(shim not in handled for shim in shims_in_use()):

@@ -8,7 +8,7 @@ from typing import Any
 
 from hook import places
 from hook.engines import daemons, disk
-from hook.engines.base import NO_ANSWER, Edit, Engine, Options, same_file
+from hook.engines.base import NO_ANSWER, Edit, Engine, Options, Reader, same_file
 from hook.engines.daemons import EngineError, Process
 from hook.engines.edit import lookup
 from hook.engines.edit.document import Document
@@ -66,6 +66,9 @@ class Docker(Engine):
             # For `--gpus`, dockerd looks for the hook only when it starts.
             self.must_restart = not had_cdi or not (had_runtime or process.could_find(_HOOK))
         return [Edit.of(document, RUNTIMES)]
+
+    def runtime_files(self, read: Reader) -> list[tuple[Document, Runtimes]]:
+        return [(read(self.config_file, "json"), RUNTIMES)]
 
     def config_problem(self, options: Options | None) -> str:
         process = self.process()

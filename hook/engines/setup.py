@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from hook import files, places
 from hook.engines import host, ledger
+from hook.engines.aftermath import require_working_engines
 from hook.engines.base import Engine, Options
-from hook.engines.change import Change, plan_install, plan_uninstall, require_clean_removal
+from hook.engines.change import Change, plan_install, plan_uninstall
 from hook.engines.containerd import Containerd
 from hook.engines.crio import Crio, shims_in_use
 from hook.engines.daemons import EngineError
@@ -81,6 +82,7 @@ def plan(engines: Sequence[Engine], options: Options, record: Ledger) -> list[Ch
             change.edits.remove(edit)
             del change.entries[edit.path]
         changes.append(change)
+    require_working_engines(changes)
     return changes
 
 
@@ -96,8 +98,7 @@ def plan_removal(names: Sequence[str], record: Ledger) -> list[Change]:
                 "delete gpuhook's files"
             )
     changes = [plan_uninstall(engine, record) for engine in engines]
-    for change in changes:
-        require_clean_removal(change)
+    require_working_engines(changes)
     return changes
 
 

@@ -86,8 +86,13 @@ class Transaction:
         self._ledger.save(self._engine.name, part)
 
     def _finish(self) -> None:
-        part = self._record(is_stale=self._change.state == "restart-needed")
-        wanted = part if self._change.options else None
+        is_stale = self._change.state == "restart-needed"
+        wanted = None
+        if self._change.options:
+            wanted = self._record(is_stale)
+        elif is_stale and self._identity:
+            # The files are done with, but not the engine, which may still call the shim.
+            wanted = replace(self._record(is_stale), entries={})
         if wanted != self._ledger.parts.get(self._engine.name):
             self._ledger.save(self._engine.name, wanted)
 

@@ -185,6 +185,106 @@ def test_an_uninstall_that_would_leave_the_shim_in_use_is_refused(engines, gpuho
     checked(gpuhook("uninstall"))
 
 
+def with_default(name, program=None, version=2):
+    table = f"plugins.{CRI[version]}.containerd"
+    text = f'[{table}]\ndefault_runtime_name = "{name}"\n'
+    entry = f'[{table}.runtimes.{name}]\nruntime_type = "io.containerd.runc.v2"\n'
+    return text + (f'{entry}options.BinaryName = "{program}"\n' if program else "")
+
+
+def assert_refused_until(gpuhook, command, words, mend):
+    before = dump()
+    assert words in refusal(gpuhook(*command))
+    assert dump() == before and product_files()
+    mend()
+    checked(gpuhook(*command))
+
+
+@generations("containerd", slow=["old"])
+@pytest.mark.parametrize("command", [["uninstall"], ["install", "--restore-default"]], ids=" ".join)
+def test_no_default_is_given_back_whose_program_has_gone(host, engines, gpuhook, command):
+    engines.add("containerd")
+    toolkit = write(host.scratch / "nvidia-container-runtime", "", 0o755)
+    name = "nvidia" if command == ["uninstall"] else "legacy"
+    write(CONTAINERD_TOML, kubernetes_config(2) + with_default(name, toolkit))
+    checked(gpuhook("install", "--set-as-default"))
+    toolkit.unlink()
+
+    def take_the_advice():
+        text = CONTAINERD_TOML.read_text()
+        CONTAINERD_TOML.write_text(text.replace('name = "nvidia"', 'name = "runc"'))
+
+    assert_refused_until(gpuhook, command, f"'{toolkit}', which would not exist", take_the_advice)
+    assert [value for key, value in dump().items() if "default_runtime_name" in key] == ["runc"]
+
+
+@generations("containerd", slow=["old"])
+@pytest.mark.parametrize(
+    "program",
+    [
+        "/usr/local/bin/nvidia-container-runtime",
+        "nvidia-container-runtime",
+        "gpuhook-runtime",
+        str(BUNDLE / "compat/nvidia-container-runtime"),
+    ],
+    ids=["link", "link-on-path", "shim-on-path", "compat"],
+)
+def test_no_default_is_left_on_a_name_of_the_shims(engines, gpuhook, program):
+    engines.add("containerd")
+    write(CONTAINERD_TOML, kubernetes_config(2))
+    checked(gpuhook("install"))
+    installed = CONTAINERD_TOML.read_text()
+    write(CONTAINERD_TOML, installed + with_default("mine", program))
+    name = os.path.basename(program)
+    assert_refused_until(gpuhook, ["uninstall"], name, lambda: write(CONTAINERD_TOML, installed))
+
+
+def with_a_drop_in(version):
+    write(CONTAINERD_TOML, 'imports = ["/etc/containerd/*.site"]\n' + kubernetes_config(version))
+    site = f"version = {version}\n[plugins.{CRI[version]}]\nenable_unprivileged_ports = true\n"
+    write(CONTAINERD_TOML.with_suffix(".site"), site)
+
+
+@pytest.mark.parts("runc", "containerd")
+@pytest.mark.parametrize("engines", ["new"], indirect=True)
+def test_no_default_in_another_file_is_left_without_its_runtime(engines, gpuhook):
+    engines.add("containerd")
+    with_a_drop_in(3)
+    main = CONTAINERD_TOML.read_text()
+    checked(gpuhook("install"))
+    write(CONTAINERD_TOML, main + with_default("nvidia", version=3))
+    words = f"'nvidia', would be gone; name another default runtime in {CONTAINERD_TOML}"
+    assert_refused_until(gpuhook, ["uninstall"], words, lambda: write(CONTAINERD_TOML, main))
+
+
+@pytest.mark.parts("runc", "containerd")
+@pytest.mark.parametrize("engines", ["new"], indirect=True)
+def test_a_default_that_a_migration_has_copied_is_spoken_of(engines, gpuhook):
+    engines.add("containerd")
+    with_a_drop_in(2)
+    checked(gpuhook("install", "--set-as-default"))
+    write(CONTAINERD_TOML, sh("containerd", "config", "migrate"))
+    said = checked(gpuhook("install", "--restore-default")).stdout
+    assert f"nvidia stays the default runtime, since {CONTAINERD_TOML} says so" in said
+    assert f"{CONTAINERD_TOML} would still call gpuhook-runtime" in refusal(gpuhook("uninstall"))
+
+
+@generations("containerd", slow=["old"])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_an_uninstall_is_not_over_until_the_engine_has_restarted(engines, gpuhook, by_hand):
+    engines.start_containerd(settings="Type=notify")
+    checked(gpuhook("install", "--set-as-default"))
+    checked(engines.ctr_run("--detach", "--null-io", args=SLEEP))
+    for _ in range(2):
+        assert part(gpuhook("uninstall", "--json"), "containerd")["state"] == "restart-needed"
+        assert product_files() == [] and not os.path.exists("/run/cdi/nvidia.yaml")
+    if by_hand:
+        sh("systemctl", "restart", "containerd")
+    state = part(gpuhook("uninstall", "--json", "--force-restart"), "containerd")["state"]
+    assert state == ("unchanged" if by_hand else "restarted")
+    assert "Nothing to undo" in checked(gpuhook("uninstall")).stdout
+
+
 @generations("containerd")
 def test_containerd_restarts_around_its_containers(engines, gpuhook):
     write(CONTAINERD_TOML, kubernetes_config(2))

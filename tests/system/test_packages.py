@@ -135,11 +135,30 @@ def test_a_package_replaces_nvidias(host, engines, manager, kind):
     assert product_files() == []
     assert_main_job(host, engines)
 
+    installed = DAEMON_JSON.read_text()
+    write(DAEMON_JSON, json.dumps({**json.loads(original), "default-runtime": "nvidia"}))
+    assert "default runtime still calls gpuhook" in sh("gpuhook", "uninstall", "--dry-run", env=ENV)
+    write(DAEMON_JSON, installed)
+
     checked(manager.remove())
     assert (DAEMON_JSON.read_text(), NVIDIA_CONFIG.read_text()) == (original, OWN_CONFIG)
     left = ("/usr/lib/gpuhook", "/var/lib/gpuhook", "/run/cdi/nvidia.yaml", HOOK, ALIAS)
     assert [path for path in left if os.path.lexists(path)] == []
     checked(engines.docker_run("--rm"))
+
+
+@generations("docker", slow=["old"])
+@pytest.mark.parametrize("kind", ["deb", "rpm"])
+def test_a_package_stays_while_an_engine_may_call_it(engines, manager, kind):
+    manager.install(package(kind))
+    engines.start_containerd(settings="Type=notify")
+    sh("gpuhook", "install", "--engine", "containerd", "--set-as-default", env=ENV)
+    checked(engines.ctr_run("--detach", "--null-io", args=("sleep", "86400")))
+    assert "may still call the shim" in manager.remove().stderr
+    assert os.access("/usr/lib/gpuhook/bin/gpuhook-runtime", os.X_OK)
+    sh("systemctl", "restart", "containerd")
+    checked(manager.remove())
+    assert not os.path.exists("/usr/lib/gpuhook")
 
 
 @generations("docker", slow=["old", "new"])
