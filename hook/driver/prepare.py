@@ -62,9 +62,20 @@ def judge(config: Config, options: Options) -> Outcome:
     return Outcome(UNLOAD, f"driver {loaded} is loaded and idle", loaded, found)
 
 
-def carry_out(config: Config, options: Options, report: Callable[[str], None]) -> Outcome:
+def carry_out(
+    config: Config,
+    options: Options,
+    report: Callable[[str], None],
+    on_failure: Callable[[Outcome], None],
+) -> Outcome:
+    """`on_failure` learns what was done before an error, if anything was."""
     preparation = _Preparation(config, options, report)
-    outcome = preparation.run_evicting() if options.evict else preparation.run()
+    try:
+        outcome = preparation.run_evicting() if options.evict else preparation.run()
+    except GpuhookError as error:
+        if so_far := preparation.so_far():
+            on_failure(so_far.replace(message=str(error)))
+        raise
     level = "warning" if outcome.verdict == BUSY else "info"
     log.event(level, "prepare", outcome.message, verdict=outcome.verdict, version=options.version)
     return outcome
@@ -76,6 +87,7 @@ class _Preparation:
         self._options = options
         self._report = report
         self._has_reached_eviction = False
+        self._loaded: str | None = None
         self._evicted: list[str] = []
         self._stopped: dict[tuple[int, int], Process] = {}
         self._killed: dict[tuple[int, int], Process] = {}
@@ -88,6 +100,7 @@ class _Preparation:
             if self._has_work(outcome) or state.is_changing():
                 stack.enter_context(unloading.close_gate(options.timeout))
                 outcome = judge(self._config, options)
+            self._loaded = outcome.loaded
             frees = outcome.verdict in (UNLOAD, BUSY) and self._has_work(outcome)
             if frees:
                 unloading.require_permission()
@@ -103,7 +116,7 @@ class _Preparation:
             elif eviction:
                 eviction.lift_stale_cordon()
             if frees:
-                outcome = self._conclude(outcome, self._free())
+                outcome = self._conclude(self._free())
             if outcome.verdict in (INSTALL, UNLOAD):
                 unloading.expect_driver()
             return outcome
@@ -122,6 +135,9 @@ class _Preparation:
                 else:
                     eviction.lift_stale_cordon()
             raise
+
+    def so_far(self) -> Outcome | None:
+        return self._conclude(holders.find()) if self._has_disturbed() or self._unloaded else None
 
     def _eviction(self) -> Eviction:
         from hook.kube.eviction import Eviction
@@ -190,12 +206,12 @@ class _Preparation:
         log.event("info", "prepare-step", message)
         self._report(message)
 
-    def _conclude(self, outcome: Outcome, left: Holders) -> Outcome:
-        done = f"driver {outcome.loaded} is unloaded, so {self._options.version} can be installed"
+    def _conclude(self, left: Holders) -> Outcome:
+        done = f"driver {self._loaded} is unloaded, so {self._options.version} can be installed"
         return Outcome(
             BUSY if left.modules else UNLOAD,
             _why_busy(left, self._options, tried=True) if left.modules else done,
-            outcome.loaded,
+            self._loaded,
             left,
             self._evicted,
             list(self._stopped.values()),

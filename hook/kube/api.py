@@ -24,6 +24,8 @@ from hook.kube import credentials
 Json = dict[str, Any]
 
 REQUEST_SECONDS = 10.0
+# An admission webhook may sit on a write for 30 s, and then still let it through.
+WRITE_SECONDS = 35.0
 SHORTEST_REQUEST_SECONDS = 2.0
 FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 8.0
@@ -93,12 +95,11 @@ class Api:
         """`deadline` is on the monotonic clock. Even a late call gets one short attempt."""
         pause = FIRST_PAUSE_SECONDS
         reported = ""
+        longest = REQUEST_SECONDS if call.verb in ("get", "list") else WRITE_SECONDS
         while True:
             left = deadline - time.monotonic()
             try:
-                return self._attempt(
-                    call, min(max(left, SHORTEST_REQUEST_SECONDS), REQUEST_SECONDS)
-                )
+                return self._attempt(call, min(max(left, SHORTEST_REQUEST_SECONDS), longest))
             except Refusal as refusal:
                 refusal.retried = bool(reported)
                 raise

@@ -93,7 +93,8 @@ class Eviction:
         With force, what still holds it at the deadline is deleted. Processes that outlive even
         their pod are then the caller's to kill.
         """
-        deadline = time.monotonic() + self._timeout
+        began = time.monotonic()
+        deadline = began + self._timeout
         self._is_unfinished = True
         self._cordon = cordon = self._cordon or self._new_cordon()
         self._signals.catch()
@@ -106,14 +107,14 @@ class Eviction:
                 if not self._has_cordoned:
                     raise
                 # There is no time to ask again, but what was learnt so far still stands.
-                outage = describe(error)
+                outage = error.args[0]
             time.sleep(max(0, min(POLL_SECONDS, deadline - time.monotonic())))
             if outage and self._force:
                 self._report(outage)
                 _wait_for_release(find_holder_pod_uids, deadline)
             if (outage or time.monotonic() >= deadline) and (uids := find_holder_pod_uids()):
                 if not self._force:
-                    raise self._gave_up(outage)
+                    raise self._gave_up(outage, min(time.monotonic() - began, self._timeout))
                 self._delete(cordon, uids)
                 _wait_for_release(find_holder_pod_uids, time.monotonic() + FORCE_SECONDS)
                 break
@@ -261,9 +262,9 @@ class Eviction:
                 self._report(f"waiting for pod {name}: {wait}")
                 self._reported[name] = time.monotonic() + REMINDER_SECONDS, wait
 
-    def _gave_up(self, outage: str) -> KubeError:
+    def _gave_up(self, outage: str, seconds: float) -> KubeError:
         reasons = "; ".join(f"pod {name}: {wait}" for name, wait in self._waits.items())
-        message = f"the driver is still held after {self._timeout:g} s. {reasons}"
+        message = f"the driver is still held after {round(seconds, 1):g} s. {reasons}"
         if outage:
             message = f"{message}. In the end: {outage}" if reasons else outage
         self._post("GPUDriverEvictionFailed", message, warning=True)

@@ -104,12 +104,20 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def refusing_evictions(cluster, pod, code):
-    """A real admission webhook, which keeps one pod with that status code."""
+def refusing_evictions(cluster, pod, code, failure_policy="Fail"):
+    """A real admission webhook, which keeps one pod with that status code.
+
+    Once the event that it yields is set, it leaves the requests for that pod unanswered instead.
+    """
+    hanging = threading.Event()
 
     class Webhook(_Handler):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["request"]
+            if hanging.is_set() and request["name"] == pod:
+                with contextlib.suppress(OSError):
+                    self.rfile.read()
+                return
             status = {"message": "it is moving", "code": code}
             response = {"uid": request["uid"], "allowed": request["name"] != pod, "status": status}
             review = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview"}
@@ -131,6 +139,7 @@ def refusing_evictions(cluster, pod, code):
             "name": "keeper.example.com",
             "admissionReviewVersions": ["v1"],
             "sideEffects": "NoneOnDryRun",
+            "failurePolicy": failure_policy,
             "clientConfig": {
                 "url": f"https://127.0.0.1:{server.server_port}/",
                 "caBundle": base64.b64encode(kube.certificate().read_bytes()).decode(),
@@ -140,8 +149,9 @@ def refusing_evictions(cluster, pod, code):
         cluster.create("ValidatingWebhookConfiguration", "keeper", webhooks=[webhook])
         try:
             cluster.wait_for(is_refused, "the webhook to be called")
-            yield
+            yield hanging
         finally:
+            hanging.clear()
             cluster.delete("ValidatingWebhookConfiguration", "keeper")
             cluster.wait_for(lambda: not is_refused(), "the webhook to be forgotten")
             server.shutdown()

@@ -30,6 +30,7 @@ from tests.system.driver_tools import unable_to_unload
 pytestmark = [pytest.mark.labs("v2"), pytest.mark.parts("kubernetes", "no-unloading")]
 
 PLUGIN_LABEL = "nvidia.com/gpu.deploy.device-plugin"
+READ_SECONDS = api.REQUEST_SECONDS
 STUCK_FOREVER = """
 import sys
 from hook.kube.eviction import Eviction
@@ -227,6 +228,19 @@ def test_a_webhooks_refusal_is_waited_for_and_overridden_by_force(scene, code):
     assert scene.is_clean()
 
 
+@pytest.mark.parametrize("policy", ["Ignore", "Fail"])
+def test_a_webhook_that_hangs_is_outwaited(scene, monkeypatch, policy):
+    """The API server gives it 10 s by default, which is all that a read gets from us."""
+    monkeypatch.setattr(api, "REQUEST_SECONDS", READ_SECONDS)
+    scene.pod("slow", holds=True)
+    scene.on_line = lambda line: "not admitted" in line and scene.holders.clear()
+    with refusing_evictions(scene.cluster, "slow", 403, policy) as hanging:
+        hanging.set()
+        assert scene.evict() == ["default/slow"] * (policy == "Ignore")
+    assert scene.said("failed calling webhook") == (policy == "Fail")
+    assert not scene.said("eviction.*gave no answer")
+
+
 def test_the_chart_grants_eviction_only_when_asked(cluster):
     assert "ClusterRole" not in cluster.helm("template", kube.CHART)
     assert "ClusterRole" in cluster.helm("template", kube.CHART, "--set=eviction.enabled=true")
@@ -285,6 +299,7 @@ def test_an_operand_goes_last_and_is_kept_away(scene):
     with Eviction(DEADLINE, False, scene.report) as run:
         assert run.evict(scene.holding) == ["default/a-plugin", "default/workload"]
         assert scene.node()["metadata"]["labels"][PLUGIN_LABEL] == PAUSED
+    assert scene.said("a-plugin: it belongs to a DaemonSet, and is evicted after the others")
     assert proxy.requests("workload/eviction$") < proxy.requests("a-plugin/eviction$")
     assert scene.node()["metadata"]["labels"][PLUGIN_LABEL] == "true"
     assert scene.is_clean()
@@ -538,6 +553,7 @@ def hold_the_driver(host, scene):
     (cgroup / "cgroup.procs").write_text(str(process.pid))
     holders = json.loads(sh(product_program("gpuhook"), "driver", "holders", "--json"))
     assert [holder["pod"] for holder in holders["processes"]] == [uid]
+    return process
 
 
 @pytest.mark.parametrize("is_up", [True, False], ids=["up", "down"])
@@ -598,6 +614,17 @@ def test_the_command_reports_all_that_happened_before_it_failed(host, scene, pre
     assert (status, result["evicted"]) == (4, ["default/holder"])
     assert "not allowed to list pods" in result["message"]
     assert f"kubectl uncordon {NODE}" in complaints
+
+
+def test_an_error_after_the_eviction_still_tells_what_was_evicted(host, scene, prepare):
+    holder = hold_the_driver(host, scene)
+    process = prepare(OTHER_VERSION, unload_error=errno.EIO)
+    assert any("waiting for pod default/holder" in line for line in process.stderr)
+    holder.kill()
+    status, result, complaints = finish(process)
+    assert (status, result["verdict"], result["evicted"]) == (1, "busy", ["default/holder"])
+    assert "cannot unload" in result["message"] and result["message"] in complaints
+    assert scene.is_clean()
 
 
 def test_the_command_lifts_its_cordon_on_sigterm(host, scene, prepare):

@@ -111,6 +111,7 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setattr(eviction, "POLL_SECONDS", 0.01)
     monkeypatch.setattr(eviction, "BUDGET_POLL_SECONDS", 0)
     monkeypatch.setattr(api, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(api, "WRITE_SECONDS", PATIENCE)
     monkeypatch.setattr(api, "REQUEST_SECONDS", PATIENCE)
     monkeypatch.setattr(api, "SHORTEST_REQUEST_SECONDS", PATIENCE)
     monkeypatch.setenv("NODE_NAME", NODE)
@@ -170,13 +171,19 @@ def test_an_outage_at_the_deadline_hides_no_reason_and_stops_no_force(server, fo
     outages = [httpx2.Response(503, headers={"Retry-After": "3600"})]
     server.fault = lambda line: "resourceVersion=0" in line and outages and outages.pop()
     if force:
+        # In the first round, so that no slow machine misses it.
+        server.fault = lambda line: "/eviction" in line and outages and outages.pop()
         started = time.monotonic()
         assert server.evict(1, force) == ["ml/kept"]
         assert time.monotonic() - started >= 1, "nothing is deleted before the deadline"
     else:
-        with pytest.raises(KubeError, match=r"ml/kept: a disruption budget.*answered 503.*--force"):
+        reasons = r"ml/kept: a disruption budget.*answered 503.*--force"
+        with pytest.raises(KubeError, match=reasons) as caught:
             server.evict()
+        assert f"after {PATIENCE} s" not in str(caught.value), "it gave up early"
+        assert str(caught.value).count("kubernetes error") == 1
         assert sum("/events" in line for line in server.seen) == 3
+    assert not outages
     assert server.is_clean()
 
 
@@ -235,7 +242,7 @@ def test_with_no_verdict_only_a_dead_runs_cordon_is_lifted(server, monkeypatch, 
     server.crash()
     options = prepare.Options("1.2", PATIENCE, evict=True)
     with pytest.raises(UnavailableError):
-        prepare.carry_out(Config(), options, server.lines.append)
+        prepare.carry_out(Config(), options, server.lines.append, pytest.fail)
     assert server.is_clean() != is_another_at_work
     assert ("may still be cordoned" in server.lines[-1]) == is_another_at_work
 

@@ -121,16 +121,20 @@ def run_prepare(
     if timeout is None:
         timeout = EVICT_SECONDS if evict else STOP_SECONDS
     options = prepare.Options(version, timeout, stop_holders, evict, force)
+
+    def print_json(outcome: prepare.Outcome) -> None:
+        if as_json:
+            output.print_json({"version": version, "dry_run": dry_run, **plain(outcome)})
+
     if dry_run:
         places.change_nothing()
         outcome = prepare.judge(settings(), options)
     elif os.geteuid() != 0:
         raise InputError("prepare unloads kernel modules; run it with sudo, or add --dry-run")
     else:
-        outcome = prepare.carry_out(settings(), options, _report)
-    if as_json:
-        output.print_json({"version": version, "dry_run": dry_run, **plain(outcome)})
-    else:
+        outcome = prepare.carry_out(settings(), options, _report, on_failure=print_json)
+    print_json(outcome)
+    if not as_json:
         output.print_line(f"{outcome.verdict}: {outcome.message}")
         if outcome.verdict == prepare.BUSY:
             output.print_line()
