@@ -8,6 +8,7 @@ from collections.abc import Callable
 from hook.kube.api import Api, Call, Json, KubeError, Refusal
 
 POLL_SECONDS = 1.0
+LINES_PER_NODE = 3
 
 
 def find(api: Api, namespace: str, name: str, deadline: float) -> Json | None:
@@ -39,23 +40,44 @@ def wait_until_ready(
             if ready >= wanted:
                 return
         if time.monotonic() >= deadline:
-            nodes = ", ".join(_unready_nodes(api, daemonset, deadline)) or "some nodes"
+            unready = _unready_nodes(api, daemonset, deadline)
+            # Helm deletes the pods next, and their logs with them.
+            for node, last_words in unready:
+                for line in last_words.splitlines()[-LINES_PER_NODE:]:
+                    report(f"{node}: {line}")
+            nodes = ", ".join(node for node, _ in unready) or "some nodes"
             raise KubeError(
-                f"gpuhook is still on {nodes} after {timeout:g} s; see the logs of the DaemonSet "
-                f"{namespace}/{name}, or run `gpuhook node uninstall` there"
+                f"gpuhook is still on {nodes} after {timeout:g} s; mend any cause that is named "
+                "above, and run `gpuhook node uninstall` there"
             )
         time.sleep(POLL_SECONDS)
 
 
-def _unready_nodes(api: Api, daemonset: Json, deadline: float) -> list[str]:
+def _unready_nodes(api: Api, daemonset: Json, deadline: float) -> list[tuple[str, str]]:
+    """Each with what its pod said when it last failed."""
     labels = daemonset["spec"]["selector"]["matchLabels"]
     query = {"labelSelector": ",".join(f"{key}={value}" for key, value in labels.items())}
     call = Call("list", "pods", namespace=daemonset["metadata"]["namespace"], query=query)
     return sorted(
-        pod["spec"].get("nodeName") or f"the node of pod {pod['metadata']['name']}"
+        (
+            pod["spec"].get("nodeName") or f"the node of pod {pod['metadata']['name']}",
+            _last_words(pod),
+        )
         for pod in api.send(call, deadline)["items"]
         if not any(
             (condition["type"], condition["status"]) == ("Ready", "True")
             for condition in pod["status"].get("conditions", [])
         )
     )
+
+
+def _last_words(pod: Json) -> str:
+    for container in pod["status"].get("initContainerStatuses", []):
+        for when, state in (
+            ("state", "terminated"),
+            ("lastState", "terminated"),
+            ("state", "waiting"),
+        ):
+            if message := container.get(when, {}).get(state, {}).get("message"):
+                return str(message)
+    return ""

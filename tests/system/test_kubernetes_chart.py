@@ -6,7 +6,9 @@ The scenes share one node, and each leaves the chart installed.
 import contextlib
 import json
 import os
+import re
 import shutil
+import sys
 import threading
 import tomllib
 from pathlib import Path
@@ -94,7 +96,7 @@ def test_the_pod_posts_events_with_its_one_right(node):
     cluster.create("Pod", "greedy", spec={**pod_spec(gpus="99"), "nodeName": NODE})
     [event, *_] = node.wait_for(lambda: cluster.events("GPUStartRefused"), "the refusal's Event")
     cluster.delete("Pod", "greedy")
-    assert "99" in event["message"]
+    assert "99: unknown device" in event["message"]
     assert "GPUStartRefused" in cluster.kubectl("describe", "node", NODE)
 
 
@@ -242,6 +244,74 @@ def test_a_pod_outlives_the_uninstall_and_can_still_be_stopped(node, shared_host
     assert not Path("/etc/tmpfiles.d/gpuhook-removed.conf").exists()
     node.cluster.install_chart()
     node.gpuhook_pod()
+
+
+def test_a_refused_uninstall_says_why_and_is_finished_on_the_node(node):
+    node.cluster.install_chart(uninstall={"timeoutSeconds": 1})
+    node.gpuhook_pod()
+    installed = kube_node.CONFIG.read_text()
+    table = 'plugins."io.containerd.cri.v1.runtime".containerd.runtimes.mine'
+    write(kube_node.CONFIG, f'{installed}\n[{table}]\noptions.BinaryName = "{SHIM}"\n')
+    # The hook's objects without Helm, which would delete the pod at a moment of its own choosing.
+    hooks = write(STATE / "hooks.yaml", node.cluster.helm("get", "hooks", "gpuhook"))
+    node.cluster.helm("uninstall", "gpuhook", "--no-hooks")
+    node.cluster.kubectl("apply", "-f", hooks)
+
+    def has_failed():
+        return any("would still call" in str(pod) for pod in node.cluster.list("Pod", NAMESPACE))
+
+    node.wait_for(has_failed, "the uninstaller's refusal")
+    kubeconfig = kube.write_kubeconfig(STATE / "waiter", node.cluster.token("gpuhook-uninstall"))
+    command = ("node", "await", "--timeout=1", f"{NAMESPACE}/gpuhook-uninstall")
+    said = run(BUNDLE / "bin/gpuhook", *command, env={"KUBECONFIG": kubeconfig}).stderr
+    assert re.search(f"{NODE}: .*{kube_node.CONFIG} would still call gpuhook-runtime", said)
+    assert READY.exists()
+    node.cluster.kubectl("delete", "--cascade=foreground", "-f", hooks)
+
+    write(kube_node.CONFIG, installed)
+    sh(HOME / "current/bin/gpuhook", "node", "uninstall")
+    assert kube_node.CONFIG.read_text() == kube_node.CONTAINERD_CONFIG
+    node.cluster.install_chart()
+    node.gpuhook_pod()
+
+
+def test_the_files_stay_for_an_engine_that_cannot_be_restarted(node):
+    old = node.gpuhook_pod()
+    node.cluster.helm("uninstall", "gpuhook", "--no-hooks")
+    old.wait_until_gone()
+    command = (HOME / "current/bin/gpuhook", "node", "uninstall")
+    unsafe = write("/run/systemd/system/containerd.service.d/z.conf", "[Service]\nKillMode=mixed")
+    sh("systemctl", "daemon-reload")
+    said = run(*command).stderr
+    unsafe.unlink()
+    sh("systemctl", "daemon-reload")
+    assert f"containerd may call {HOME} until restarted" in said
+    assert SHIM.exists()
+    sh(*command)
+    assert not HOME.exists()
+    node.cluster.install_chart()
+    node.gpuhook_pod()
+
+
+def test_pods_start_after_the_default_runtime_is_uninstalled(node):
+    old = node.gpuhook_pod()
+    node.cluster.install_chart(setAsDefault=True)
+    node.gpuhook_pod(other_than=old)
+    uninstall(node)
+    node.start_pod("afterwards", pod_spec()).delete()
+    node.cluster.install_chart()
+    node.gpuhook_pod()
+
+
+def test_a_thread_does_not_bar_the_way_onto_the_node():
+    script = """if True:
+        import os, threading
+        from hook.kube.node.crossing import enter
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        enter([os.open("/proc/1/ns/mnt", os.O_RDONLY)])
+        print(os.readlink("/proc/self/ns/mnt"))"""
+    entered = sh("unshare", "--mount", sys.executable, "-c", script, cwd=CHECKOUT)
+    assert entered.strip() == os.readlink("/proc/1/ns/mnt")
 
 
 def test_a_leftover_uninstaller_spares_a_new_install(node):

@@ -37,8 +37,7 @@ def continue_on_node(directory: str, arguments: list[str]) -> NoReturn:
         environment["POD_UID"] = identity.own_pod_uid()
         environment[identity.POD_ROOT_VARIABLE] = _keep_way_back()
         environment["PATH"] = places.FALLBACK_PATH
-        for namespace in namespaces:
-            os.setns(namespace)
+        enter(namespaces)
     bundles = Bundles(directory)
     try:
         bundles.lock()
@@ -49,6 +48,13 @@ def continue_on_node(directory: str, arguments: list[str]) -> NoReturn:
             f"cannot run gpuhook from the node's {directory} ({error.strerror}); choose a "
             "directory that is writable, has room and allows programs (the chart's `directory`)"
         ) from None
+
+
+def enter(namespaces: list[int]) -> None:
+    # A thread that shares our root, as a request's may for a moment, rules a mount namespace out.
+    os.unshare(os.CLONE_FS)
+    for namespace in namespaces:
+        os.setns(namespace)
 
 
 def _open_foreign_namespaces() -> list[int]:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from hook import files, places
 from hook.config import Config
+from hook.engines import ledger
 from hook.errors import GpuhookError
 from hook.kube.node import chart_config, usage
 from hook.kube.node.bundles import Bundles
@@ -55,24 +56,29 @@ def uninstall(
     bundles: Bundles, bundle: Path, ready_file: str, report: Callable[[str], None]
 ) -> None:
     with _undisturbed():
-        if ready_file:
-            files.remove(ready_file)
         # One set elsewhere may share its directory with other things, and is its owner's to remove.
         store = Config().store
         _run(bundle, "uninstall")
+        if ready_file:
+            files.remove(ready_file)
         chart_config.apply("")
-        if any(map(bundles.is_called_by, usage.container_records())):
+        if reason := _why_still_needed(bundles):
             _remove_at_boot([*map(str, bundles.paths()), store])
-            report(
-                f"running containers still need {bundles.directory} in order to stop, so it stays "
-                "until the next boot"
-            )
+            report(f"{reason}, so it stays until the next boot")
             return
         shutil.rmtree(store, ignore_errors=True)
         with bundles.lock():
             bundles.remove()
         files.remove(REMOVAL_AT_BOOT)
         report(f"removed gpuhook from {bundles.directory}")
+
+
+def _why_still_needed(bundles: Bundles) -> str:
+    if any(map(bundles.is_called_by, usage.container_records())):
+        return f"running containers still need {bundles.directory} in order to stop"
+    if waiting := ledger.Ledger(ledger.SYSTEM_DIRECTORY).parts:
+        return f"{' and '.join(waiting)} may call {bundles.directory} until restarted"
+    return ""
 
 
 def _remove_at_boot(paths: Sequence[str]) -> None:
