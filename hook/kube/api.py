@@ -24,8 +24,8 @@ from hook.kube import credentials
 Json = dict[str, Any]
 
 REQUEST_SECONDS = 10.0
-# An admission webhook may sit on a write for 30 s, and then still let it through.
-WRITE_SECONDS = 35.0
+# An admission webhook may sit on a write for 10 s by default and 30 s at most, and still admit it.
+USUAL_WRITE_SECONDS, LONGEST_WRITE_SECONDS = 12.0, 35.0
 SHORTEST_REQUEST_SECONDS = 2.0
 FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 8.0
@@ -95,11 +95,9 @@ class Api:
         """`deadline` is on the monotonic clock. Even a late call gets one short attempt."""
         pause = FIRST_PAUSE_SECONDS
         reported = ""
-        longest = REQUEST_SECONDS if call.verb in ("get", "list") else WRITE_SECONDS
         while True:
-            left = deadline - time.monotonic()
             try:
-                return self._attempt(call, min(max(left, SHORTEST_REQUEST_SECONDS), longest))
+                return self._attempt(call, attempt_seconds(call, deadline - time.monotonic()))
             except Refusal as refusal:
                 refusal.retried = bool(reported)
                 raise
@@ -161,6 +159,14 @@ class Api:
         if isinstance(result, Exception):
             raise result
         return result
+
+
+def attempt_seconds(call: Call, left: float) -> float:
+    longest = REQUEST_SECONDS
+    if call.verb not in ("get", "list"):
+        # A write that is lost must leave time for another.
+        longest = min(max(left / 2, USUAL_WRITE_SECONDS), LONGEST_WRITE_SECONDS)
+    return min(max(left, SHORTEST_REQUEST_SECONDS), longest)
 
 
 def _interpret(call: Call, response: httpx2.Response) -> Json:

@@ -111,7 +111,6 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setattr(eviction, "POLL_SECONDS", 0.01)
     monkeypatch.setattr(eviction, "BUDGET_POLL_SECONDS", 0)
     monkeypatch.setattr(api, "FIRST_PAUSE_SECONDS", 0.01)
-    monkeypatch.setattr(api, "WRITE_SECONDS", PATIENCE)
     monkeypatch.setattr(api, "REQUEST_SECONDS", PATIENCE)
     monkeypatch.setattr(api, "SHORTEST_REQUEST_SECONDS", PATIENCE)
     monkeypatch.setenv("NODE_NAME", NODE)
@@ -185,6 +184,21 @@ def test_an_outage_at_the_deadline_hides_no_reason_and_stops_no_force(server, fo
         assert sum("/events" in line for line in server.seen) == 3
     assert not outages
     assert server.is_clean()
+
+
+@pytest.mark.parametrize(
+    ("verb", "left", "seconds"),
+    [
+        ("get", 300, 10),
+        ("create", 300, 35),
+        ("delete", eviction.DELETE_SECONDS, 15),
+        ("patch", eviction.LIFT_SECONDS, 12),
+        ("patch", 3, 3),
+        ("patch", -1, 2),
+    ],
+)
+def test_a_write_outlasts_a_webhook_and_leaves_time_for_a_retry(verb, left, seconds):
+    assert api.attempt_seconds(Call(verb, "pods"), left) == seconds
 
 
 def test_a_policy_that_forbids_the_cordon_is_not_taken_for_a_missing_right(server):
