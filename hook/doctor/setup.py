@@ -57,12 +57,13 @@ def check_runtime(config: Config) -> Iterator[Finding]:
 
 
 def check_engines(config: Config) -> Iterator[Finding]:
-    installed = ledger.Ledger(ledger.default_directory()).parts
+    record = ledger.Ledger(ledger.default_directory())
     options = Options(places.program("gpuhook-runtime"), settings=config)
     engines = [
-        make(installed.get(name, ledger.Installed()).config_file) for name, make in ENGINES.items()
+        make(record.parts.get(name, ledger.Installed()).config_file)
+        for name, make in ENGINES.items()
     ]
-    found = [engine for engine in engines if engine.name in installed or engine.is_found()]
+    found = [one for one in engines if one.name in record.installed or one.is_found()]
     for engine in found:
         remedy = f"gpuhook install --engine {engine.name}"
         try:
@@ -71,11 +72,15 @@ def check_engines(config: Config) -> Iterator[Finding]:
             status = WARNING if os.geteuid() else PROBLEM
             yield Finding("engines", status, f"{engine.name}: {describe(error)}", remedy)
             continue
-        stale = installed.get(engine.name, ledger.Installed()).stale_process
-        if edits:
+        part, process = record.parts.get(engine.name, ledger.Installed()), engine.process()
+        is_stale = process is not None and process.identity == part.stale_process
+        if is_stale and part.is_leaving:
+            message = f"{engine.name} was not restarted after the uninstall, and may call the shim"
+            yield Finding("engines", WARNING, message, "gpuhook uninstall --force-restart")
+        elif edits:
             message = f"{engine.name} is not set up for gpuhook, in {edits[0].path}"
             yield Finding("engines", WARNING, message, remedy)
-        elif stale and (process := engine.process()) and process.identity == stale:
+        elif is_stale:
             message = f"{engine.name} still runs on its old configuration"
             yield Finding("engines", WARNING, message, f"{remedy} --force-restart")
         else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from hook import places
@@ -27,20 +27,35 @@ class _Roster:
 
     def __init__(self, engine: Engine, read: Reader) -> None:
         self.default = _Setting()
-        self.programs: dict[str, _Setting] = {}
-        self.every_program: list[_Setting] = []
+        self.programs: dict[str, str] = {}
+        # Docker's `options` and CRI-O's `platform_runtime_paths` may name a program too.
+        self.every_value: list[_Setting] = []
+        process = engine.process()
+        self._engines_path = process.search_path() if process else None
         for document, keys in engine.runtime_files(read):
             if default := document.get(keys.default, str):
                 self.default = _Setting(default, document.path)
             for name, entry in (document.get(keys.table, dict) or {}).items():
-                program = _Setting(str(lookup(entry, keys.program) or ""), document.path)
-                self.every_program.append(program)
-                if program.value or name not in self.programs:
-                    self.programs[name] = program
+                values = [*_texts(entry)]
+                self.every_value += [_Setting(value, document.path) for value in values]
+                shims = [value for value in values if _is_a_shims_name(value)]
+                program = str(lookup(entry, keys.program) or [*shims, ""][0])
+                self.programs[name] = program or self.programs.get(name, "")
 
     @property
     def default_program(self) -> str:
-        return self.programs.get(self.default.value, _Setting()).value
+        return self.programs.get(self.default.value, "")
+
+    def find(self, program: str, without: Collection[str] = ()) -> list[str]:
+        """What the engine may take a program's name for."""
+        elsewhere = [] if "/" in program else self._engines_path or []
+        names = [*(f"{directory}/{program}" for directory in elsewhere), program]
+        found = [path for name in names for path in places.find_programs(name)]
+        return [path for path in found if _place(path) not in without]
+
+    def can_judge(self, program: str) -> bool:
+        """An engine that does not run has a PATH that nobody can tell."""
+        return "/" in program or _is_a_shims_name(program) or self._engines_path is not None
 
 
 def require_working_engines(changes: Sequence[Change]) -> None:
@@ -70,7 +85,7 @@ def require_working_engines(changes: Sequence[Change]) -> None:
 
 def _require_no_shim(then: _Roster) -> None:
     """gpuhook's files may be deleted next."""
-    for program, path in then.every_program:
+    for program, path in then.every_value:
         if f"/{program}".endswith(_IN_A_BUNDLE):
             raise ConfigError(
                 f"{path} would still call {os.path.basename(program)}, in a copy of the runtime "
@@ -85,8 +100,8 @@ def _require_default(now: _Roster, then: _Roster, links: set[str]) -> None:
     if name in now.programs and name not in then.programs and name != "runc":
         raise ConfigError(f"the default runtime, {quote(name)}, would be gone; {advice}")
     program = then.default_program
-    is_our_doing = program != now.default_program or places.find_programs(program)
-    if program and is_our_doing and not _remaining(program, links):
+    is_our_doing = program != now.default_program or then.find(program)
+    if program and is_our_doing and then.can_judge(program) and not then.find(program, links):
         raise ConfigError(
             f"the default runtime, {quote(name)}, would call {quote(program)}, which would not "
             f"exist, so no container could start; install that program, or {advice}"
@@ -99,9 +114,8 @@ def _lingering_default(change: Change, then: _Roster, links: set[str]) -> str:
         is_ours = name == change.options.runtime_name
         return f"{name} stays the default runtime, since {path} says so" if is_ours else ""
     # A package's link. Whatever replaces the package may bring a program of that name.
-    for found in _remaining(then.default_program, links)[:1]:
-        called = os.path.basename(found)
-        if called in places.SHIM_NAMES and same_file(found, host.target_of(called)):
+    for found in then.find(then.default_program, links)[:1]:
+        if _is_a_shims_name(found) and same_file(found, host.target_of(os.path.basename(found))):
             return (
                 f"its default runtime still calls gpuhook, as {found}; before gpuhook's files "
                 f"go, name another default in {path}, or put NVIDIA's toolkit in their place"
@@ -109,8 +123,16 @@ def _lingering_default(change: Change, then: _Roster, links: set[str]) -> str:
     return ""
 
 
-def _remaining(program: str, links: set[str]) -> list[str]:
-    return [path for path in places.find_programs(program) if _place(path) not in links]
+def _is_a_shims_name(program: str) -> bool:
+    return os.path.basename(program) in places.SHIM_NAMES
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        for inner in value.values():
+            yield from _texts(inner)
 
 
 def _place(path: str) -> str:

@@ -90,8 +90,8 @@ class Engine:
         """
         return ""
 
-    def stepping_stone(self, edit: Edit) -> bytes | None:
-        """What the file has to hold during a reload, where `edit.after` will not do."""
+    def stepping_stone(self, process: Process) -> Edit | None:
+        """What a file has to hold during a reload, where its content on disk will not do."""
         return None
 
     def reload(self, process: Process) -> bool:

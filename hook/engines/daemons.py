@@ -43,6 +43,11 @@ class Process:
     def program(self) -> str:
         return os.path.realpath(f"/proc/{self.pid}/exe").removesuffix(" (deleted)")
 
+    def search_path(self) -> list[str]:
+        variables = files.read_text(f"/proc/{self.pid}/environ").split("\0")
+        path = next((one[len("PATH=") :] for one in variables if one.startswith("PATH=")), "")
+        return [directory for directory in path.split(":") if directory.startswith("/")]
+
     def could_find(self, program: str) -> bool:
         """Whether a program of that name was on PATH when this process started."""
         paths = places.find_programs(program)

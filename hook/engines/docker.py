@@ -83,15 +83,20 @@ class Docker(Engine):
         # Before Docker 23 only a reload can tell.
         return "" if "unknown flag" in result.stderr else daemons.complaint(result)
 
-    def stepping_stone(self, edit: Edit) -> bytes | None:
+    def stepping_stone(self, process: Process) -> Edit | None:
         """On a reload, a key that has gone from the file keeps its value."""
-        assert not isinstance(edit.before, disk.Link) and not isinstance(edit.after, disk.Link)
-        before = Document(edit.path, edit.before, "json")
-        stone = Document(edit.path, edit.after, "json")
-        for key, neutral in (RUNTIMES.table, {}), (RUNTIMES.default, self.builtin_default):
-            if before.get(key) is not None and stone.get(key) is None:
-                stone.put(key, neutral)
-        return stone.to_bytes() if stone.to_bytes() != (edit.after or b"") else None
+        info = self._info(process) or {}
+        stone = disk.read_document(self.config_file, "json")
+        leftovers: dict[str, object] = {}
+        if _added_paths(info.get("Runtimes") or {}):
+            leftovers["runtimes"] = {}
+        if info.get("DefaultRuntime") not in (None, "", self.builtin_default):
+            leftovers["default-runtime"] = self.builtin_default
+        for key, neutral in leftovers.items():
+            if stone.get((key,)) is None and not process.flags(_FLAGS[key]):
+                stone.put((key,), neutral)
+        edit = Edit.of(stone, RUNTIMES)
+        return edit if edit.before != edit.after else None
 
     def reload(self, process: Process) -> bool:
         table = disk.read_document(self.config_file, "json").table
@@ -141,9 +146,9 @@ def _is_in_force(table: dict[str, Any], info: dict[str, Any] | None) -> bool:
         return False
     if (wanted := lookup(table, RUNTIMES.table)) is None:
         return True
+    return _added_paths(wanted) == _added_paths(info.get("Runtimes") or {})
 
-    def paths(runtimes: dict[str, Any]) -> dict[str, Any]:
-        added = [name for name in runtimes if name != "runc" and "io.containerd." not in name]
-        return {name: lookup(runtimes[name], ("path",)) or "" for name in added}
 
-    return paths(wanted) == paths(info.get("Runtimes") or {})
+def _added_paths(runtimes: dict[str, Any]) -> dict[str, Any]:
+    added = [name for name in runtimes if name != "runc" and "io.containerd." not in name]
+    return {name: lookup(runtimes[name], ("path",)) or "" for name in added}

@@ -43,6 +43,8 @@ class Installed:
     unit: str = ""
     # From a --set-as-default to a --restore-default. The files cannot tell ours from the user's.
     holds_default: bool = False
+    # Uninstalled, but `stale_process` may still call the shim.
+    is_leaving: bool = False
 
 
 class Ledger:
@@ -64,6 +66,10 @@ class Ledger:
                 f"{self.path} is damaged; restore it, or move it away and undo gpuhook's edits "
                 "by hand"
             ) from None
+
+    @property
+    def installed(self) -> dict[str, Installed]:
+        return {name: part for name, part in self.parts.items() if not part.is_leaving}
 
     def save(self, name: str, part: Installed | None) -> None:
         if part is None:

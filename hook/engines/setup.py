@@ -50,12 +50,12 @@ def require_root(command: str) -> None:
 def choose(names: Sequence[str], config_file: str, record: Ledger) -> list[Engine]:
     """The engines that are named, or else those that are found."""
     engines = [
-        make(config_file) if config_file else _as_it_runs(make, record.parts.get(name))
+        make(config_file) if config_file else _as_it_runs(make, record.installed.get(name))
         for name, make in ENGINES.items()
         if name in names or not names
     ]
     if not names:
-        engines = [engine for engine in engines if engine.name in record.parts or engine.is_found()]
+        engines = [one for one in engines if one.name in record.installed or one.is_found()]
     if not engines:
         raise EngineError(
             f"none of {', '.join(ENGINES)} was found; install one, or name it with --engine"
@@ -89,7 +89,7 @@ def plan(engines: Sequence[Engine], options: Options, record: Ledger) -> list[Ch
 def plan_removal(names: Sequence[str], record: Ledger) -> list[Change]:
     going = [name for name in ENGINES if name in record.parts and (name in names or not names)]
     engines = [ENGINES[name](record.parts[name].config_file) for name in going]
-    if record.parts.keys() - {*going} == {Host.name}:
+    if record.installed.keys() - {*going} == {Host.name}:
         engines.append(Host())
     for engine in engines:
         if count := _tasks_on_shim(engine.name):
@@ -118,7 +118,7 @@ def carry_out(changes: Sequence[Change], record: Ledger, restart: Restart) -> No
             _run(change, record, restart)
         except GpuhookError as error:
             done = [other.engine.name for other in changes[:index] if other.engine.name in ENGINES]
-            if change.options and record.parts.keys() == {Host.name}:
+            if change.options and record.installed.keys() == {Host.name}:
                 _run(plan_uninstall(Host(), record), record, restart)
             if done:
                 raise type(error)(f"{error.args[0]} (done before it: {', '.join(done)})") from None

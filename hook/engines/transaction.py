@@ -13,8 +13,7 @@ from hook.engines import daemons, disk
 from hook.engines.base import Edit
 from hook.engines.change import Change, State, plan_uninstall
 from hook.engines.daemons import EngineError, Process
-from hook.engines.disk import Content
-from hook.engines.ledger import Installed, Ledger
+from hook.engines.ledger import Entry, Installed, Ledger
 from hook.errors import ConfigError, GpuhookError
 
 Restart = Literal["never", "safe", "force"]
@@ -91,8 +90,7 @@ class Transaction:
         if self._change.options:
             wanted = self._record(is_stale)
         elif is_stale and self._identity:
-            # The files are done with, but not the engine, which may still call the shim.
-            wanted = replace(self._record(is_stale), entries={})
+            wanted = replace(self._record(is_stale), entries={}, is_leaving=True)
         if wanted != self._ledger.parts.get(self._engine.name):
             self._ledger.save(self._engine.name, wanted)
 
@@ -102,23 +100,31 @@ class Transaction:
         for edit in edits:
             if disk.read(edit.path, edit.kind == "link") != edit.before:
                 raise ConfigError(f"{edit.path} was changed meanwhile; run this again")
-        stones = {edit.path: self._engine.stepping_stone(edit) for edit in edits if process}
         for edit in edits:
-            if stone := stones.get(edit.path):
-                self._admit(edit.path, stone)
-            disk.write(edit.path, stone or edit.after, edit.kind == "link")
+            disk.write(edit.path, edit.after, edit.kind == "link")
         if check and (problem := self._engine.config_problem(self._change.options)):
             raise EngineError(f"the new configuration fails its check: {problem}")
-        is_reloaded = process is not None and self._engine.reload(process)
-        for edit in edits:
-            if stones.get(edit.path):
-                disk.write(edit.path, edit.after, is_link=False)
-        return is_reloaded
+        return process is not None and self._reload(process)
 
-    def _admit(self, path: str, content: Content) -> None:
-        """Record one more state of a file as our doing."""
+    def _reload(self, process: Process) -> bool:
+        if (stone := self._engine.stepping_stone(process)) is None:
+            return self._engine.reload(process)
+        self._admit(stone)
+        disk.write(stone.path, stone.after, is_link=False)
+        try:
+            return self._engine.reload(process)
+        finally:
+            disk.write(stone.path, stone.before, is_link=False)
+
+    def _admit(self, stone: Edit) -> None:
+        """Record one more state of a file as our doing, unless a user's edits would go with it."""
         entries = self._change.entries
-        entries[path] = replace(entries[path], written=(content, *entries[path].written))
+        entry = entries.get(stone.path)
+        if self._change.options is None:
+            entries[stone.path] = Entry(stone.kind, stone.before, (stone.after,), stone.runtimes)
+        elif entry and stone.before in entry.written:
+            entries[stone.path] = replace(entry, written=(stone.after, *entry.written))
+        self._ledger.made_directories += disk.missing_directories(stone.path)
         part = self._ledger.parts[self._engine.name]
         self._ledger.save(self._engine.name, replace(part, entries=entries))
 

@@ -239,6 +239,20 @@ def test_no_default_is_left_on_a_name_of_the_shims(engines, gpuhook, program):
     assert_refused_until(gpuhook, ["uninstall"], name, lambda: write(CONTAINERD_TOML, installed))
 
 
+@generations("containerd", slow=["old"])
+@pytest.mark.parametrize("is_running", [True, False])
+def test_a_default_on_the_engines_own_path_is_given_back(host, engines, gpuhook, is_running):
+    write(host.scratch / "bin/myrunc", "", 0o755)
+    write(CONTAINERD_TOML, original := kubernetes_config(2) + with_default("site", "myrunc"))
+    engines.add("containerd")
+    if is_running:
+        path = f"Environment=PATH={host.scratch}/bin:{SYSTEM_PATH}"
+        engines.start_containerd(settings=f"Type=notify\nKillMode=process\n{path}")
+    checked(gpuhook("install", "--set-as-default"))
+    checked(gpuhook("uninstall"))
+    assert CONTAINERD_TOML.read_text() == original
+
+
 def with_a_drop_in(version):
     write(CONTAINERD_TOML, 'imports = ["/etc/containerd/*.site"]\n' + kubernetes_config(version))
     site = f"version = {version}\n[plugins.{CRI[version]}]\nenable_unprivileged_ports = true\n"
@@ -278,6 +292,7 @@ def test_an_uninstall_is_not_over_until_the_engine_has_restarted(engines, gpuhoo
     for _ in range(2):
         assert part(gpuhook("uninstall", "--json"), "containerd")["state"] == "restart-needed"
         assert product_files() == [] and not os.path.exists("/run/cdi/nvidia.yaml")
+    assert "gpuhook uninstall --force-restart" in gpuhook("doctor").stdout
     if by_hand:
         sh("systemctl", "restart", "containerd")
     state = part(gpuhook("uninstall", "--json", "--force-restart"), "containerd")["state"]
@@ -371,6 +386,42 @@ def test_docker_gets_its_default_back_by_a_reload(engines, gpuhook):
     assert gpuhook("install", "--set-as-default", "--restore-default").returncode == 2
     checked(gpuhook("uninstall"))
     assert not DAEMON_JSON.exists() and "nvidia" not in engines.docker_info()["Runtimes"]
+
+
+def assert_docker_has_forgotten_the_shim(engines):
+    info = engines.docker_info()
+    assert info["DefaultRuntime"] == "runc" and not info["Runtimes"].keys() & {"nvidia", "mine"}
+    assert not DAEMON_JSON.exists() and product_files() == []
+    checked(engines.docker_run("--rm"))
+
+
+@generations("docker")
+def test_a_second_uninstall_reloads_docker_in_earnest(engines, gpuhook):
+    engines.start_docker()
+    checked(gpuhook("install", "--set-as-default"))
+    checked(gpuhook("uninstall", "--engine", "docker", "--no-restart"))
+    assert engines.docker_info()["DefaultRuntime"] == "nvidia"
+    checked(gpuhook("uninstall", "--engine", "containerd"))
+    assert product_files() == [], "an engine that only awaits a restart keeps no links"
+    assert part(gpuhook("uninstall", "--json"), "docker")["state"] == "reloaded"
+    assert_docker_has_forgotten_the_shim(engines)
+
+
+@generations("docker")
+def test_docker_survives_the_advice_to_remove_a_copy(engines, gpuhook):
+    engines.start_docker()
+    checked(gpuhook("install", "--engine", "docker"))
+    installed = DAEMON_JSON.read_text()
+    by_type = {"runtimeType": "io.containerd.runc.v2", "options": {"BinaryName": SHIM}}
+    edited = json.loads(installed) | {"default-runtime": "mine"}
+    edited["runtimes"]["mine"] = by_type if engines.age == "new" else {"path": SHIM}
+    write(DAEMON_JSON, json.dumps(edited))
+    sh("systemctl", "restart", "docker")
+    assert engines.docker_info()["DefaultRuntime"] == "mine"
+    assert "would still call gpuhook-runtime" in refusal(gpuhook("uninstall"))
+    write(DAEMON_JSON, installed)
+    checked(gpuhook("uninstall"))
+    assert_docker_has_forgotten_the_shim(engines)
 
 
 @generations("docker", slow=["old"])

@@ -86,7 +86,7 @@ def command(
                 refreshed = refresh(options.settings, cdi_output.named_config())
                 setup.carry_out(planned[1:], record, restart)
             finally:
-                if not record.parts and not had_spec:
+                if not record.installed and not had_spec:
                     withdraw()
     changes.show(planned, as_json, refresh=refreshed and asdict(refreshed))
     if refreshed and not as_json:

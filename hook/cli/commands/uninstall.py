@@ -31,8 +31,7 @@ def command(
         planned = setup.plan_removal(names, record)
         if not dry_run:
             setup.carry_out(planned, record, restart)
-        is_last = record.parts.keys() <= {change.engine.name for change in planned}
-        is_withdrawn = not dry_run and os.geteuid() == 0 and is_last and withdraw()
+        is_withdrawn = not dry_run and os.geteuid() == 0 and not record.installed and withdraw()
     changes.show(planned, as_json, removed_spec=cdi.SPEC_PATH if is_withdrawn else None)
     if is_withdrawn and not as_json:
         print_line(f"driver: removed {cdi.SPEC_PATH}")
