@@ -68,7 +68,9 @@ class Rpm:
         self.install(self.stand_in("glibc", [], head="Provides: /bin/sh\nProvides: glibc = 2.28"))
 
     def rpm(self, *args):
-        return run("rpm", "--dbpath", self.scratch / "rpmdb", *args, env={"PATH": tools_path()})
+        # rpm hides /tmp and /home from scriptlets, and by default keeps them in the lab's cache.
+        places = ("--dbpath", self.scratch / "rpmdb", f"--define=_tmppath {self.scratch}")
+        return run("rpm", *places, *args, env={"PATH": tools_path()})
 
     def install(self, *files):
         checked(self.rpm("--upgrade", "--ignoresize", *files))
