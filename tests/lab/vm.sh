@@ -26,16 +26,27 @@ outside() {
   # Without VMX or SVM, /dev/kvm may well open and then hang on an ordinary kernel.
   if [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; then accel=kvm:tcg; fi
   [[ $version == v2 ]] || options+=' systemd.unified_cgroup_hierarchy=0 systemd.legacy_systemd_cgroup_controller=1'
+  # QEMU 7.2 now and then crashes during a boot. COMMAND itself never runs twice.
+  for _ in 1 2 3; do
+    run_guest && break
+    (($? > 128)) && [[ ! -e $scratch/begun ]] || break
+    echo "vm.sh: QEMU crashed before the command began" >&2
+  done
+  [[ -s $scratch/status ]] || die "the guest stopped early:"$'\n'"$(tail -n 40 "$scratch/console")"
+  exit "$(<"$scratch/status")"
+}
+
+run_guest() {
   setpriv --pdeathsig KILL qemu-system-x86_64 -machine accel=$accel -cpu max -smp 2 -m 3G \
     -nodefaults -display none -no-reboot -serial stdio \
     -kernel "$guest"/kernel/boot/vmlinuz-* -initrd "$guest/initramfs" -append "$options" \
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
     -virtfs "local,path=$scratch,mount_tag=job,security_model=none" &>"$scratch/console" &
-  local qemu=$!
+  local qemu=$! status=0
   for fd in 1 2; do tail -c +1 -f -s 0.1 --pid $qemu "$scratch/$fd" >&$fd || kill $$ & done
+  wait $qemu || status=$?
   wait
-  [[ -s $scratch/status ]] || die "the guest stopped early:"$'\n'"$(tail -n 40 "$scratch/console")"
-  exit "$(<"$scratch/status")"
+  return $status
 }
 
 boot_systemd() {
@@ -67,6 +78,7 @@ run_command() {
   mkdir /run/lab
   echo "vm-$version" >/run/lab/name
   exec 3> >(cat >/run/vm/1) 4> >(cat >/run/vm/2)
+  touch /run/vm/begun
   setsid "${command[@]}" >&3 2>&"$stderr" 3>&- 4>&-
   echo $? >/run/vm/status
   # What COMMAND left behind, frozen or not, would hold the pipes open.
