@@ -93,6 +93,10 @@ def program(name: str = "gpuhook") -> str:
     return f"{os.path.dirname(os.path.realpath(sys.argv[0]))}/{name}"
 
 
+def has_shim_name(program: str) -> bool:
+    return os.path.basename(program) in SHIM_NAMES
+
+
 def search_path() -> list[str]:
     directories = f"{os.environ.get('PATH', '')}:{FALLBACK_PATH}".split(":")
     return [directory for directory in directories if directory.startswith("/")]

@@ -72,7 +72,8 @@ def check_engines(config: Config) -> Iterator[Finding]:
             status = WARNING if os.geteuid() else PROBLEM
             yield Finding("engines", status, f"{engine.name}: {describe(error)}", remedy)
             continue
-        part, process = record.parts.get(engine.name, ledger.Installed()), engine.process()
+        part = record.parts.get(engine.name, ledger.Installed())
+        process = engine.process() if part.stale_process else None
         is_stale = process is not None and process.identity == part.stale_process
         if is_stale and part.is_leaving:
             message = f"{engine.name} was not restarted after the uninstall, and may call the shim"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from hook import places
@@ -30,17 +31,21 @@ class _Roster:
         self.programs: dict[str, str] = {}
         # Docker's `options` and CRI-O's `platform_runtime_paths` may name a program too.
         self.every_value: list[_Setting] = []
-        process = engine.process()
-        self._engines_path = process.search_path() if process else None
+        self._engine = engine
         for document, keys in engine.runtime_files(read):
             if default := document.get(keys.default, str):
                 self.default = _Setting(default, document.path)
             for name, entry in (document.get(keys.table, dict) or {}).items():
                 values = [*_texts(entry)]
                 self.every_value += [_Setting(value, document.path) for value in values]
-                shims = [value for value in values if _is_a_shims_name(value)]
+                shims = [value for value in values if places.has_shim_name(value)]
                 program = str(lookup(entry, keys.program) or [*shims, ""][0])
                 self.programs[name] = program or self.programs.get(name, "")
+
+    @cached_property
+    def _engines_path(self) -> list[str] | None:
+        process = self._engine.process()
+        return process.search_path() if process else None
 
     @property
     def default_program(self) -> str:
@@ -55,7 +60,7 @@ class _Roster:
 
     def can_judge(self, program: str) -> bool:
         """An engine that does not run has a PATH that nobody can tell."""
-        return "/" in program or _is_a_shims_name(program) or self._engines_path is not None
+        return "/" in program or places.has_shim_name(program) or self._engines_path is not None
 
 
 def require_working_engines(changes: Sequence[Change]) -> None:
@@ -115,16 +120,13 @@ def _lingering_default(change: Change, then: _Roster, links: set[str]) -> str:
         return f"{name} stays the default runtime, since {path} says so" if is_ours else ""
     # A package's link. Whatever replaces the package may bring a program of that name.
     for found in then.find(then.default_program, links)[:1]:
-        if _is_a_shims_name(found) and same_file(found, host.target_of(os.path.basename(found))):
+        ours = host.target_of(os.path.basename(found))
+        if places.has_shim_name(found) and same_file(found, ours):
             return (
                 f"its default runtime still calls gpuhook, as {found}; before gpuhook's files "
                 f"go, name another default in {path}, or put NVIDIA's toolkit in their place"
             )
     return ""
-
-
-def _is_a_shims_name(program: str) -> bool:
-    return os.path.basename(program) in places.SHIM_NAMES
 
 
 def _texts(value: object) -> Iterator[str]:

@@ -57,7 +57,7 @@ def shims_in_use() -> list[str]:
     """The shim of each running container that has one, as its monitor was told."""
     monitors = daemons.processes("conmon", "conmonrs")
     programs = [path for monitor in monitors for path in monitor.flags("-r", "--runtime")]
-    return [path for path in programs if os.path.basename(path) in places.SHIM_NAMES]
+    return [path for path in programs if places.has_shim_name(path)]
 
 
 class Crio(Engine):
@@ -102,9 +102,8 @@ class Crio(Engine):
         return [Edit.of(drop_in, RUNTIMES), *agreed]
 
     def runtime_files(self, read: Reader) -> list[tuple[Document, Runtimes]]:
-        earlier, later = self._other_files()
-        paths = [*(one.path for one in earlier), self.drop_in, *(one.path for one in later)]
-        return [(read(path, "toml"), RUNTIMES) for path in paths]
+        earlier, later = self._other_files(read)
+        return [(one, RUNTIMES) for one in (*earlier, read(self.drop_in, "toml"), *later)]
 
     def faults(self, process: Process) -> set[str]:
         earlier, later = self._other_files()
@@ -123,7 +122,9 @@ class Crio(Engine):
             return f"it would drop the running containers of a handler that is gone ({count})"
         return super().restart_risk(process, unit)
 
-    def _other_files(self) -> tuple[list[Document], list[Document]]:
+    def _other_files(
+        self, read: Reader = disk.read_document
+    ) -> tuple[list[Document], list[Document]]:
         """What CRI-O reads before our drop-in and after it: every file, whatever its suffix."""
         paths = [
             f"{directory}/{name}"
@@ -133,8 +134,8 @@ class Crio(Engine):
         paths = sorted({*paths, self.drop_in}, key=lambda path: path.split("/"))
         ours = paths.index(self.drop_in)
         return (
-            [disk.read_document(path, "toml") for path in [self.config_file, *paths[:ours]]],
-            [disk.read_document(path, "toml") for path in paths[ours + 1 :]],
+            [read(path, "toml") for path in [self.config_file, *paths[:ours]]],
+            [read(path, "toml") for path in paths[ours + 1 :]],
         )
 
 

@@ -108,7 +108,7 @@ def _tasks_on_shim(engine: str) -> int:
         return len(shims_in_use())
     namespace = {Docker.name: "moby", Containerd.name: "k8s.io"}.get(engine)
     notes = glob.glob(f"{_TASKS}/{namespace}/*/runtime") if namespace else []
-    return sum(os.path.basename(files.read_text(path)) in places.SHIM_NAMES for path in notes)
+    return sum(places.has_shim_name(files.read_text(path)) for path in notes)
 
 
 def carry_out(changes: Sequence[Change], record: Ledger, restart: Restart) -> None:

@@ -59,7 +59,7 @@ def find_runtime(config: Config, args: list[str]) -> str:
 
 def _is_shim(path: str) -> bool:
     real = os.path.realpath(path) if os.path.islink(path) else path
-    return os.path.basename(real) in places.SHIM_NAMES
+    return places.has_shim_name(real)
 
 
 def _fingerprint(args: list[str]) -> str:
