@@ -26,7 +26,7 @@ outside() {
   # Without VMX or SVM, /dev/kvm may well open and then hang on an ordinary kernel.
   if [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; then accel=kvm:tcg; fi
   [[ $version == v2 ]] || options+=' systemd.unified_cgroup_hierarchy=0 systemd.legacy_systemd_cgroup_controller=1'
-  # QEMU 7.2 now and then crashes during a boot. COMMAND itself never runs twice.
+  # QEMU 7.2 can crash during a boot. COMMAND itself never runs twice.
   for _ in 1 2 3; do
     run_guest && break
     (($? > 128)) && [[ ! -e $scratch/begun ]] || break

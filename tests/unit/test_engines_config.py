@@ -236,16 +236,19 @@ def test_restoring_the_default_leaves_a_plain_install(tmp_path, kind, saved):
     site = Site(tmp_path, kind)
     site.write(original := SAVED[saved](SAMPLES[kind]))
     site.install(PLAIN)
-    plain = site.read()
+    plain = restored = site.read()
+    if kind is DockerFile:
+        # A reload keeps the last default where the file names none.
+        document = disk.read_document(str(site.path), "json")
+        document.put(("default-runtime",), "runc")
+        restored = document.to_bytes()
     assert site.install(RESTORING) == "unchanged"
     site.install(AS_DEFAULT)
     assert site.install(PLAIN) == "unchanged" and site.read() != plain
     site.install(RESTORING)
     if kind is DockerFile:
-        # A reload keeps the last default where the file names none.
         assert json.loads(site.read()) == json.loads(plain) | {"default-runtime": "runc"}
-    else:
-        assert site.read() == plain
+    assert site.read() == restored
     assert site.install(RESTORING) == "unchanged"
     site.uninstall()
     assert site.read() == original
