@@ -3,12 +3,14 @@
 #
 # Runs COMMAND as root on a throwaway copy of this machine: an overlay of /, empty /dev and /run,
 # its own PID, mount, network and cgroup namespaces, and with "systemd" a real systemd as PID 1.
+# The machine's own container software is hidden (hide.sh).
 # Nothing that COMMAND writes or starts outlives it. The host must have that cgroup version mounted.
 #
 # LAB_PATHS lists, with colons, directories to carry in even if they lie on another filesystem.
 # The v1 memory controller is left out, so the caller's memory limit keeps applying.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
+source "$(dirname "$0")/hide.sh"
 
 own_cgroups() {
   local controllers path dir
@@ -85,6 +87,7 @@ inside() {
   rmdir /.old
   # As on a real host, so that a mount which leaks from a container shows.
   mount --make-rshared /
+  hide_container_software "${LAB_PATHS:-}:$cwd"
   cd "$cwd"
   if type -P ip >/dev/null; then ip link set lo up; fi
   if [[ $init == plain ]]; then
@@ -108,7 +111,8 @@ overlay() {
   mkdir -p "$layer"/{upper,work} "$root$1"
   # Through a link, since the mount options cannot hold every path.
   ln -s "$1" "$layer/lower"
-  mount -t overlay overlay -o "lowerdir=$layer/lower,upperdir=$layer/upper,workdir=$layer/work" "$root$1"
+  mount -t overlay overlay -o "lowerdir=$layer/lower,upperdir=$layer/upper,workdir=$layer/work" \
+    -o redirect_dir=on "$root$1"
 }
 
 carry_paths() {

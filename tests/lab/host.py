@@ -221,7 +221,6 @@ def control_nodes():
 @functools.cache
 def _prepare_lab():
     os.umask(0o022)
-    userspace.remove_real_driver()
     # The kernel lets a user namespace mount proc and sysfs only while a copy is wholly visible.
     for kind, flags in ("proc", 0), ("sysfs", system.MS_RDONLY):
         uncovered = STATE / "uncovered" / kind

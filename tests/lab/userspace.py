@@ -91,15 +91,6 @@ def update_ld_cache(root, contents):
         _ld_caches[contents] = LD_CACHE.read_bytes()
 
 
-def remove_real_driver():
-    """Take the machine's own driver, if it has one, out of the lab's copy of it."""
-    ours = re.compile(r"lib(cuda|nvidia-|nvcuvid|nvoptix|\w+_nvidia\.)|nvidia-")
-    for directory in ("usr/bin", *(path for pair in FLAT_LAYOUTS.values() for path in pair)):
-        with contextlib.suppress(FileNotFoundError):
-            names = filter(ours.match, os.listdir(f"/{directory}"))
-            system.remove(*(Path("/", directory, name) for name in names))
-
-
 def _furnish(root):
     """Give a driver root a skeleton. Return the path by which hard links can reach it."""
     backing = root

@@ -7,7 +7,7 @@ modprobe -a virtio_pci 9pnet_virtio 9p overlay veth
 mount -t 9p -o ro,cache=loose,msize=512000 host /host
 mount -t tmpfs -o size=75% rw /rw
 mkdir /rw/upper /rw/work
-mount -t overlay -o lowerdir=/host,upperdir=/rw/upper,workdir=/rw/work root /new
+mount -t overlay -o lowerdir=/host,upperdir=/rw/upper,workdir=/rw/work,redirect_dir=on root /new
 mount -t devtmpfs dev /new/dev
 mount -t tmpfs -o mode=755 run /new/run
 mkdir /new/run/vm /new/run/vm-root

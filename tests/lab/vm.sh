@@ -7,6 +7,7 @@
 #
 # GUEST is the directory of the part "guest". LAB_PATHS is as for confine.sh.
 set -euo pipefail
+source "$(dirname "$0")/hide.sh"
 die() { echo "vm.sh: $*" >&2; exit 125; }
 
 outside() {
@@ -20,7 +21,7 @@ outside() {
   [[ /dev/fd/1 -ef /dev/fd/2 ]] && stderr=3 || stderr=4 # Sharing one pipe keeps the two in order.
   {
     declare -p guest version paths command stderr
-    declare -f boot_systemd carry_paths run_command
+    declare -f boot_systemd carry_paths run_command hide_container_software container_software_in
   } >"$scratch/job"
   local accel=tcg options='console=ttyS0 quiet panic=-1 mitigations=off'
   # Without VMX or SVM, /dev/kvm may well open and then hang on an ordinary kernel.
@@ -50,6 +51,7 @@ run_guest() {
 }
 
 boot_systemd() {
+  hide_container_software "$paths"
   # Start nothing that the host has enabled. With /.dockerenv, systemd ignores the kernel's options.
   rm -rf /.dockerenv /{etc,lib}/systemd/system/*.target.wants /lib/systemd/system-generators /lib/modules
   ln -s "$guest/kernel/lib/modules" /lib/modules

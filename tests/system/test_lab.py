@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import nvml, parts, spec
-from tests.lab.base import DEADLINE, SOURCES, LabError, run, sh, wait_for
+from tests.lab import nvml, parts, spec, system
+from tests.lab.base import DEADLINE, SOURCES, SYSTEM_PATH, LabError, run, sh, wait_for, write
 from tests.lab.parts.runtimes import RUNTIMES
 
 CONFINED = ("v1", "v2", "v1-systemd", "v2-systemd")
@@ -384,3 +385,56 @@ def test_confining_works_with_cgroup_v2_alone_and_files_on_another_filesystem(
     assert json.loads(output)["allowed"] == []
     assert not (host.scratch / "written").exists()
     assert list(Path("/sys/fs/cgroup").rglob("confine-*")) == []
+
+
+MACHINES_OWN = (
+    "/usr/sbin/dockerd",
+    "/usr/sbin/runc",
+    "/usr/bin/crun",
+    "/usr/bin/conmon",
+    "/usr/bin/nvidia-ctk",
+    "/usr/local/bin/k3s",
+    "/usr/local/bin/containerd-shim-runc-v2",
+    "/usr/libexec/crio/crun",
+    "/usr/lib/gpuhook/bin/gpuhook",
+    "/usr/lib/x86_64-linux-gnu/nvidia/tesla-470/libcuda.so.470.1",
+    "/usr/lib/systemd/system/podman.socket",
+    "/usr/share/containers/oci/hooks.d/oci-nvidia-hook.json",
+    "/usr/share/vulkan/icd.d/nvidia_icd.json",
+    "/etc/systemd/system/docker.service.d/override.conf",
+    "/etc/udev/rules.d/99-gpuhook.rules",
+    "/etc/docker/daemon.json",
+    "/etc/containerd/config.toml",
+    "/etc/crio/crio.conf",
+    "/etc/cdi/nvidia.yaml",
+    "/etc/nvidia-container-runtime/config.toml",
+    "/var/lib/rancher/k3s/agent/etc/containerd/config.toml",
+    "/var/lib/gpuhook/install.json",
+)
+
+
+@pytest.mark.labs("vm-v2")
+def test_a_lab_hides_what_the_machine_has_and_leaves_it_there(host):
+    """The guest stands for the machine."""
+    checkout = Path("/opt/gpuhook/checkout")
+    spared = ["/usr/bin/truncate-runc", f"{checkout}/Makefile"]
+    for path in map(Path, (*MACHINES_OWN, *spared)):
+        new = [one for one in (path, *path.parents) if not os.path.lexists(one)]
+        host.cleanups.callback(system.remove, *new[-1:] or [path])
+        write(path, "the machine's")
+    status = Path("/var/lib/dpkg/status")
+    host.cleanups.callback(write, status, packages := status.read_bytes())
+    write(status, b"Package: gpuhook\nStatus: install ok installed\n\n" + packages)
+
+    script = f'grep -xE "Package: (gpuhook|dpkg)" {status}; ls -dU "$@" || true'
+    command = ["sh", "-c", script, "sh", *MACHINES_OWN, host.driver.find("libcuda.so"), *spared]
+    env = {"PATH": SYSTEM_PATH, "LAB_PATHS": str(checkout)}
+    seen = sh(SOURCES / "confine.sh", "v2", "plain", *command, env=env)
+    assert seen.splitlines() == ["Package: dpkg", *spared]
+    assert {Path(path).read_text() for path in MACHINES_OWN} == {"the machine's"}
+
+
+@pytest.mark.labs(*CONFINED, "vm-v2")
+def test_no_engine_or_runtime_is_on_the_path(host):
+    names = ("docker", "dockerd", "containerd", "podman", "crio", "k3s", "runc", "crun", "gpuhook")
+    assert [path for name in names if (path := shutil.which(name, path=SYSTEM_PATH))] == []
