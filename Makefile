@@ -80,10 +80,11 @@ bench: $(BUNDLE) ## Time starts against plain runc (SCENES=..., ROUNDS=N, IN=LAB
 	$(AS_ROOT) $(PYTHON) -m tests.bench $(SCENES) $(addprefix --rounds=,$(ROUNDS)) \
 		$(addprefix --lab=,$(IN)) $(addprefix --toolkit=,$(TOOLKIT))
 
-lint: $(NATIVE) ## Run ruff and mypy
+lint: $(NATIVE) ## Run ruff, mypy and the import contracts
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy --strict
+	$(VENV)/bin/lint-imports --no-cache
 
 clean: ## Remove build products, and keep the cache
 	rm -rf build dist *.egg-info hook/linux/*.so cgroups/*.so

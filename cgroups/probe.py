@@ -1,7 +1,5 @@
 """Ask the kernel what a cgroup may open. access(2) consults the filter and never the driver."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

@@ -6,8 +6,6 @@
 The names in `__all__` are public. The submodules are internal.
 """
 
-from __future__ import annotations
-
 import random
 import time
 from collections.abc import Callable

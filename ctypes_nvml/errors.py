@@ -1,7 +1,5 @@
 """What can go wrong with NVML, and which of it is worth another try."""
 
-from __future__ import annotations
-
 # Driver not loaded, timeout, in use, memory, insufficient resources, not ready, unknown.
 TRANSIENT_CODES = frozenset({9, 10, 19, 20, 23, 27, 999})
 GPU_IS_LOST = 15

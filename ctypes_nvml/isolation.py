@@ -1,7 +1,5 @@
 """Run a function in a child process that can be abandoned."""
 
-from __future__ import annotations
-
 import ctypes
 import json
 import math
@@ -76,11 +74,6 @@ def leave_descriptors(keep: int) -> int:
     return keep
 
 
-def rename_process(name: str) -> None:
-    with suppress(OSError), open("/proc/self/comm", "w") as comm:
-        comm.write(name)
-
-
 def _serve(
     function: Callable[[], object],
     writer: int,
@@ -91,7 +84,8 @@ def _serve(
 ) -> NoReturn:
     try:
         writer = leave_descriptors(writer)
-        rename_process(name)
+        with suppress(OSError), open("/proc/self/comm", "w") as comm:
+            comm.write(name)
         # Even with its parent stopped, a hung child must not hold the module for ever.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])

@@ -1,7 +1,5 @@
 """The calls into NVIDIA's libraries. They run in the child only."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable
 from typing import Any, TypedDict
@@ -28,10 +26,11 @@ class MigInfo(TypedDict):
 
 
 class GpuInfo(TypedDict, total=False):
-    """With a `fault`, only `index` is sure to be there."""
+    """With a `fault`, only `index` and `is_lost` are sure to be there."""
 
     index: int
     fault: str
+    is_lost: bool
     minor: int
     uuid: str
     bus_id: str
@@ -68,7 +67,8 @@ def _gpu(index: int, tolerant: bool) -> GpuInfo:
     except pynvml.NVMLError as error:
         if error.value in TRANSIENT_CODES and not tolerant:
             raise
-        state = "is lost" if error.value == GPU_IS_LOST else "does not answer"
+        gpu["is_lost"] = error.value == GPU_IS_LOST
+        state = "is lost" if gpu["is_lost"] else "does not answer"
         gpu["fault"] = f"{state} (NVML: {_explain(error)})"
     return gpu
 

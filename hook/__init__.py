@@ -3,4 +3,4 @@
 The public interface is the programs: their flags, settings, exit codes and JSON output.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

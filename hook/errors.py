@@ -6,16 +6,24 @@ QUOTE_LIMIT = 120
 
 
 class GpuhookError(Exception):
-    """A failure whose message names the cause and the next step.
+    """A failure, with its cause and the next step.
 
     `stage` uses nvidia-container-cli's words, so that people find what they search for.
     """
 
     stage = ""
 
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    @property
+    def message(self) -> str:
+        return f"{self.cause}; {self.remedy}" if self.remedy else self.cause
+
     def __str__(self) -> str:
-        message = super().__str__()
-        return f"{self.stage} error: {message}" if self.stage else message
+        return f"{self.stage} error: {self.message}" if self.stage else self.message
 
 
 class InputError(GpuhookError):

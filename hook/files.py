@@ -35,6 +35,34 @@ class Umask:
         os.umask(self._previous)
 
 
+class Replacement:
+    """Gives the name of a draft, and renames that over `path` if the block succeeds.
+
+    A caller that holds a lock can name the `draft`, so that a killed run's is cleared away.
+    """
+
+    def __init__(self, path: str, parent: int | None = None, draft: str = "") -> None:
+        if draft:
+            remove(draft, parent)
+        unique = f".gpuhook-{os.urandom(6).hex()}.tmp"
+        self._draft = draft or os.path.join(os.path.dirname(path), unique)
+        self._path = path
+        self._parent = parent
+
+    def __enter__(self) -> str:
+        return self._draft
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure:
+            remove(self._draft, self._parent)
+            return
+        try:
+            os.rename(self._draft, self._path, src_dir_fd=self._parent, dst_dir_fd=self._parent)
+        except OSError:
+            remove(self._draft, self._parent)
+            raise
+
+
 def read_all(fd: int, name: str, limit: int) -> bytes:
     chunks = []
     size = 0
@@ -97,26 +125,26 @@ def write_atomic(
     durable: bool = False,
 ) -> None:
     """Readers see the old file or the new one. `durable` makes that hold after a power cut."""
-    directory, name = os.path.split(path)
-    temporary = os.path.join(directory, f".{name}.{os.urandom(4).hex()}.tmp")
     try:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        with Descriptor(os.open(temporary, flags, 0o600)) as fd:
+        with Replacement(path) as draft, create(draft, 0o600) as fd:
             if owner is not None:
                 os.fchown(fd, *owner)
             os.fchmod(fd, mode)
             write_all(fd, data)
             if durable:
                 os.fsync(fd)
-        os.rename(temporary, path)
     except OSError as error:
-        remove(temporary)
         raise OSError(error.errno, error.strerror, path) from None
 
 
-def remove(path: str) -> None:
+def create(path: str, mode: int, parent: int | None = None) -> Descriptor:
+    """A new file, never one that is there already."""
+    return Descriptor(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=parent))
+
+
+def remove(path: str, parent: int | None = None) -> None:
     try:
-        os.unlink(path)
+        os.unlink(path, dir_fd=parent)
     except OSError:
         pass
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from hook import files, jsonio, places
+from hook import files, jsonio, paths
 from hook.errors import printable
 
 FORMAT = 1
@@ -17,6 +17,8 @@ _SYSLOG_PRIORITY = {"error": 27, "warning": 28, "info": 30}  # facility daemon
 class Sinks:
     container = ""
     debug_file = ""
+    # Off in a command that only looks, whose findings are no events of this host.
+    events = True
     # Off in the shim, whose stderr becomes the container's.
     stderr = False
 
@@ -24,28 +26,35 @@ class Sinks:
 def warning(kind: str, message: str, **fields: object) -> None:
     event("warning", kind, message, **fields)
     if Sinks.stderr:
-        to_stderr(f"gpuhook: warning: {message}")
+        report(f"warning: {message}")
 
 
 def event(level: str, kind: str, message: str, **fields: object) -> None:
     """Record one event. `kind` is what programs count by: "fallback", "refusal", and so on."""
-    if places.is_dry_run():
+    if not Sinks.events:
         return
     record = {"format": FORMAT, "time": timestamp(), "level": level, "kind": kind}
     if Sinks.container:
         record["container"] = Sinks.container
     line = jsonio.dumps({**record, "msg": message, **fields}) + b"\n"
-    if places.writable(places.run_dir()):
-        path = f"{places.run_dir()}/{FILE_NAME}"
+    if paths.writable(paths.run_dir()):
+        path = f"{paths.run_dir()}/{FILE_NAME}"
         if append(path, line) > ROTATE_AT:
-            _rotate(path)
+            try:
+                os.rename(path, f"{path}.1")
+            except OSError:
+                pass
     if Sinks.debug_file:
         append(Sinks.debug_file, line)
     _syslog(level, f"{Sinks.container}: {message}" if Sinks.container else message)
 
 
-def timestamp() -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+def timestamp(seconds_ago: float = 0) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() - seconds_ago))
+
+
+def report(line: str) -> None:
+    to_stderr(f"gpuhook: {line}")
 
 
 def to_stderr(line: str) -> None:
@@ -64,13 +73,6 @@ def append(path: str, line: bytes) -> int:
             return os.fstat(fd).st_size
     except OSError:
         return 0
-
-
-def _rotate(path: str) -> None:
-    try:
-        os.rename(path, f"{path}.1")
-    except OSError:
-        pass
 
 
 def _syslog(level: str, message: str) -> None:

@@ -10,10 +10,11 @@ from hook.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from typing import Any
 
 SIZE_LIMIT = 16 * files.MIB
-# The shim's note of what it added. Runtimes ignore fields that they do not know, and unlike an
+# The shim's record of what it added. Runtimes ignore fields that they do not know, and unlike an
 # annotation it cannot be set through an engine's API.
 SHIM_FIELD = "gpuhook"
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "a number", bool: "a boolean"}
@@ -29,30 +30,37 @@ def parse_object(data: bytes, name: str, advice: str) -> dict[str, Any]:
     try:
         document = jsonio.loads(data)
     except ValueError as error:
-        raise InputError(f"{name} is not valid JSON ({error}); {advice}") from None
+        raise InputError(f"{name} is not valid JSON ({error})", advice) from None
     if not isinstance(document, dict):
-        raise InputError(f"{name} is not a JSON object; {advice}")
+        raise InputError(f"{name} is not a JSON object", advice)
     return document
 
 
-def read_state() -> State:
+def read_stdin() -> bytes:
     """What the runtime writes on a hook's stdin."""
     if os.isatty(0):
-        raise InputError("a runtime runs this hook; to see what it would do, try `gpuhook explain`")
-    return parse_state(files.read_all(0, "the state on stdin", SIZE_LIMIT))
+        raise InputError(
+            "a runtime runs this hook", "to see what it would do, try `gpuhook explain`"
+        )
+    return files.read_all(0, "the state on stdin", SIZE_LIMIT)
 
 
 def parse_state(data: bytes) -> State:
     advice = "run this as a prestart or createRuntime hook"
     state = parse_object(data, "the state on stdin", advice)
-    bundle, pid = state.get("bundle") or state.get("bundlePath"), state.get("pid")
-    if not isinstance(bundle, str) or not bundle.startswith("/") or "\0" in bundle:
-        raise InputError(f"the state's bundle is {quote(bundle)}, not an absolute path; {advice}")
+    bundle, pid = bundle_of(state, advice), state.get("pid")
     if type(pid) is not int or not 0 < pid < 2**31:
-        raise InputError(f"the state's pid is {quote(pid)}, not a process; {advice}")
+        raise InputError(f"the state's pid is {quote(pid)}, not a process", advice)
     if bundle == "/" and "root" in state:
         bundle = _bundle_that_crun_lost(str(state["root"]))
     return State(str(state.get("id", ""))[:256], pid, bundle)
+
+
+def bundle_of(state: dict[str, Any], advice: str) -> str:
+    bundle = state.get("bundle") or state.get("bundlePath")
+    if not isinstance(bundle, str) or not bundle.startswith("/") or "\0" in bundle:
+        raise InputError(f"the state's bundle is {quote(bundle)}, not an absolute path", advice)
+    return bundle
 
 
 def _bundle_that_crun_lost(rootfs: str) -> str:
@@ -70,7 +78,7 @@ def read_spec(path: str) -> bytes:
     try:
         return files.read(path, SIZE_LIMIT)
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the bundle") from None
+        raise InputError(f"cannot read {path}: {error.strerror}", "check the bundle") from None
 
 
 class Spec:
@@ -106,7 +114,7 @@ class Spec:
         return items
 
     def malformed(self, problem: str) -> InputError:
-        return InputError(f"{self.path}: {problem}; correct the container's spec")
+        return InputError(f"{self.path}: {problem}", "correct the container's spec")
 
     def require(self, *fields: str) -> None:
         for field in fields:
@@ -146,10 +154,20 @@ class Spec:
         if not os.path.isdir(rootfs):
             raise self.malformed(f"root.path {quote(rootfs)} is not a directory")
         if os.path.samefile(rootfs, "/"):
-            raise ContainerError("root.path is the host's root; give the container its own")
+            raise ContainerError("root.path is the host's root", "give the container its own")
         if not self.has_namespace("mount"):
-            raise ContainerError("the container has no mount namespace; add one to its spec")
+            raise ContainerError("the container has no mount namespace", "add one to its spec")
         return rootfs
+
+
+def allows_everything(rules: Sequence[dict[str, object]]) -> bool:
+    """Whether a device list ends in a rule for every device, as a privileged container's does."""
+    for rule in reversed(rules):
+        if rule.get("allow") is not True:
+            return False
+        if rule.get("type") in (None, "", "a") and sorted(str(rule.get("access"))) == [*"mrw"]:
+            return rule.get("major") in (None, -1) and rule.get("minor") in (None, -1)
+    return False
 
 
 def _clean(path: object) -> str:

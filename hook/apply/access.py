@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 
 import cgroups
-from hook import files, jsonio, log, places
+from hook import files, jsonio, log
 from hook.driver import nodes as host_nodes
 from hook.driver.nodes import Node
 from hook.errors import ContainerError, describe
@@ -18,18 +18,11 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from typing import Any
 
-    from hook.apply.note import Additions
-    from hook.config import Config
     from hook.oci import Spec
 
 ACCESS = "rw"
 FORMAT = 1
 _ATTRIBUTE = "trusted.gpuhook.grant"
-
-
-def is_ours_to_grant(config: Config) -> bool:
-    """Without root no rule can be written, and the runtime could not write any either."""
-    return not config.no_cgroups and not places.is_rootless()
 
 
 def rule_for(node: Node) -> cgroups.Rule:
@@ -42,24 +35,20 @@ def subgroup(spec: Spec | None) -> str:
     return name or "container"
 
 
-def grant(pid: int, nodes: Sequence[Node], config: Config, spec: Spec | None = None) -> None:
-    if not is_ours_to_grant(config):
-        return
+def grant(pid: int, nodes: Sequence[Node], guard: bool, spec: Spec | None) -> None:
     if spec and files.read_text(f"/proc/{pid}/cgroup") == files.read_text("/proc/self/cgroup"):
         return  # The runtime manages no cgroups, and this one is its caller's.
     try:
-        grant_to(cgroups.locate(pid, subgroup(spec)), nodes, config, spec)
+        grant_to(cgroups.locate(pid, subgroup(spec)), nodes, guard, spec)
     except OSError as error:
         raise ContainerError(f"cannot allow the devices in the cgroup: {describe(error)}") from None
 
 
-def grant_to(
-    cgroup: cgroups.Cgroup, nodes: Sequence[Node], config: Config, spec: Spec | None
-) -> None:
+def grant_to(cgroup: cgroups.Cgroup, nodes: Sequence[Node], guard: bool, spec: Spec | None) -> None:
     if cgroup.unit:
         host_nodes.link_by_number(nodes)
     rules = [rule_for(node) for node in nodes]
-    cgroups.allow(cgroup, rules, policy=policy_of(spec), guard=config.guard_cgroup)
+    cgroups.allow(cgroup, rules, policy=policy_of(spec), guard=guard)
     known = {node.path: node for node in (*noted(cgroup), *nodes)}
     note = {"format": FORMAT, "nodes": encode(list(known.values()))}
     try:
@@ -80,7 +69,7 @@ def encode(nodes: Sequence[Node]) -> list[list[object]]:
 
 
 def decode(note: Any) -> list[Node]:
-    """The nodes in a cgroup's note, or in the shim's."""
+    """The nodes in a cgroup's note, or in the shim's record."""
     try:
         rows = note["nodes"] if note["format"] == FORMAT else []
         return [
@@ -111,56 +100,3 @@ def parse_rule(entry: dict[str, Any]) -> cgroups.Rule:
 
 def spec_rule(node: Node) -> dict[str, object]:
     return {"allow": True, "type": "c", "major": node.major, "minor": node.minor, "access": ACCESS}
-
-
-def add_to_spec(
-    nodes: Sequence[Node], spec: Spec, additions: Additions, config: Config, systemd: bool
-) -> bool:
-    """Put the rules in the spec. Returns whether the live cgroup will need work too."""
-    rules = spec.items("linux.resources.devices", dict)
-    if not rules:
-        return True  # crun then filters nothing, and a first rule would turn filtering on.
-    if allows_everything(rules):
-        return False
-    additions.extend("linux.resources.devices", [spec_rule(node) for node in nodes])
-    if not systemd:
-        return False
-    host_nodes.link_by_number(nodes)
-    if os.path.exists("/sys/fs/cgroup/devices/devices.list"):
-        return config.guard_cgroup
-    # crun has systemd attach its filter, and systemd lifts that during each reload.
-    return "crun" in os.path.basename(os.path.realpath(config.runtimes[0]))
-
-
-def allows_everything(rules: Sequence[dict[str, object]]) -> bool:
-    for rule in reversed(rules):
-        if rule.get("allow") is not True:
-            return False
-        if rule.get("type") in (None, "", "a") and sorted(str(rule.get("access"))) == [*"mrw"]:
-            return rule.get("major") in (None, -1) and rule.get("minor") in (None, -1)
-    return False
-
-
-def missing_groups(nodes: Sequence[Node], spec: Spec) -> list[int]:
-    """Never group 0, which would open far more than a GPU to the container's user."""
-    return [gid for gid in _needed_groups(nodes, spec) if gid]
-
-
-def _needed_groups(nodes: Sequence[Node], spec: Spec) -> dict[int, Node]:
-    """The groups that the container's user would need for its nodes, each with one such node."""
-    uid = spec.get("process.user.uid", int)
-    groups = {spec.get("process.user.gid", int), *spec.items("process.user.additionalGids", int)}
-    return {
-        node.gid: node
-        for node in nodes
-        if uid not in (0, node.uid) and node.gid not in groups and node.mode >> 3 & 0o6 & ~node.mode
-    }
-
-
-def warn_of_groups(nodes: Sequence[Node], spec: Spec) -> None:
-    for gid, node in _needed_groups(nodes, spec).items():
-        log.warning(
-            "start",
-            f"the container's user cannot open {node.path} (mode {node.mode:04o}, group {gid}); "
-            f"add that group, as with --group-add {gid}",
-        )

@@ -6,16 +6,16 @@ import errno
 import os
 import stat
 
-from hook import files, log, places
-from hook.apply import image as image_writer
+from hook import files, log, paths
 from hook.apply import procfs
+from hook.apply import root as root_writer
 from hook.driver.nodes import make_node
 from hook.errors import ContainerError, describe
 from hook.image import ldcache
 from hook.image.root import Image
 from hook.linux import descriptors, mounts
 from hook.linux.namespaces import FileOwner, MountNamespace
-from hook.plan.image import SCRATCH_DIR, SPARE_DRIVER_DIR
+from hook.plan.root import SCRATCH_DIR, SPARE_DRIVER_DIR, written_paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,8 +23,7 @@ if TYPE_CHECKING:
 
     from hook.apply.overlay import Layers
     from hook.driver.nodes import Node
-    from hook.plan import Mount, Plan
-    from hook.plan.image import ImageEdits
+    from hook.plan.model import Mount, Plan, RootEdits
 
 
 def apply_files(plan: Plan, pid: int, rootfs: str, selinux_label: str = "") -> None:
@@ -33,8 +32,8 @@ def apply_files(plan: Plan, pid: int, rootfs: str, selinux_label: str = "") -> N
         namespace = MountNamespace(pid)
         layers = _layers_for(f"/proc/{pid}/root{rootfs}", selinux_label)
     except FileNotFoundError:
-        raise ContainerError(f"process {pid} is gone; start the container again") from None
-    masks = procfs.read_masks(plan)
+        raise ContainerError(f"process {pid} is gone", "start the container again") from None
+    masks = procfs.read_masks(plan.procfs)
     sources = _Sources(
         [
             plan.view.directory,
@@ -44,40 +43,35 @@ def apply_files(plan: Plan, pid: int, rootfs: str, selinux_label: str = "") -> N
             *masks.sources,
         ]
     )
-    can_mknod = namespace.owner is None and not places.is_rootless()
+    can_mknod = namespace.owner is None and not paths.is_rootless()
     try:
         with namespace, Image(rootfs) as image, files.Umask(), FileOwner(namespace.owner):
-            if descriptors.identity(os.fstat(image.fd)) == descriptors.identity(os.stat("/")):
-                raise ContainerError(f"{rootfs} is the host's root; give the container its own")
-            image.own_mounts = own_mounts = namespace.claim(image.fd)
+            image.claim(namespace)
             if "nodes" not in plan.without:
                 _add_nodes(image, plan, sources, can_mknod)
-            edits = image_writer.edits_for(plan, image)
+            edits = root_writer.edits_for(plan, image)
             if layers:
-                paths = [*image_writer.paths_of(edits), *(mount.target for mount in edits.mounts)]
-                layers.lay(image, paths, own_mounts)
+                places = [*written_paths(edits), *(mount.target for mount in edits.mounts)]
+                layers.lay(image, places)
             if not _has_room(image, edits.mounts[0], sources):
-                edits = image_writer.edits_for(plan, image, SPARE_DRIVER_DIR)
-            outcome = _add_driver(image, edits, sources, own_mounts)
+                edits = root_writer.edits_for(plan, image, SPARE_DRIVER_DIR)
+            outcome = _add_driver(image, edits, sources)
             if layers:
                 layers.seal()
-            procfs.cover(image, masks, sources.open, own_mounts, selinux_label)
+            procfs.cover(image, masks, sources.open, selinux_label)
     except OSError as error:
         raise ContainerError(
-            f"cannot add the driver to {rootfs}: {describe(error)}; check that path in the image"
+            f"cannot add the driver to {rootfs}: {describe(error)}", "check that path in the image"
         ) from None
     outcome.report()
-    for warning in edits.warnings:
-        log.warning("image", warning)
+    for notice in edits.notices:
+        log.warning(notice.kind, notice.message)
 
 
 def _layers_for(root: str, selinux_label: str) -> Layers | None:
     """For a root on a read-only filesystem. Nothing can be imported once we are inside."""
-    try:
-        if not os.statvfs(root).f_flag & os.ST_RDONLY:
-            return None
-    except OSError:
-        return None  # Reported when the root is opened.
+    if not os.path.exists(root) or not os.statvfs(root).f_flag & os.ST_RDONLY:
+        return None
     from hook.apply.overlay import Layers
 
     return Layers(selinux_label)
@@ -87,9 +81,9 @@ class _Sources:
     """The host's files. A mount's source must be opened in the namespace where it is mounted,
     and in there a path could be made to mean something else."""
 
-    def __init__(self, paths: Iterable[str]) -> None:
+    def __init__(self, sources: Iterable[str]) -> None:
         self._identities = {}
-        for path in filter(None, paths):
+        for path in filter(None, sources):
             try:
                 self._identities[path] = descriptors.identity(os.stat(path))
             except OSError:
@@ -108,8 +102,8 @@ class _Sources:
         if descriptors.identity(os.fstat(fd)) != self._identities.get(path):
             os.close(fd)
             raise ContainerError(
-                f"{path} is not the host's file in the container's namespace; "
-                "gpuhook must run before the container's root is switched"
+                f"{path} is not the host's file in the container's namespace",
+                "gpuhook must run before the container's root is switched",
             )
         return fd
 
@@ -126,8 +120,8 @@ def _add_nodes(image: Image, plan: Plan, sources: _Sources, can_mknod: bool) -> 
                 mounts.bind(source, *place, mounts.READ_ONLY | mounts.NO_SUID | mounts.NO_EXEC)
         elif not node.is_spare:
             raise ContainerError(
-                f"the host has no {node.path}, and a user namespace cannot make one; "
-                "run `nvidia-ctk system create-device-nodes --control-devices` as root"
+                f"the host has no {node.path}, and a user namespace cannot make one",
+                "run `nvidia-ctk system create-device-nodes --control-devices` as root",
             )
     for link in plan.node_links:
         try:
@@ -151,28 +145,26 @@ def _has_room(image: Image, directory: Mount, sources: _Sources) -> bool:
     try:
         image.mount_point(directory.target, is_directory=True)
     except OSError as error:
-        if error.errno not in image_writer.IN_THE_WAY:
+        if error.errno not in root_writer.IN_THE_WAY:
             raise
         return sources.is_at(directory.source, image, directory.target)
     return True
 
 
-def _add_driver(
-    image: Image, edits: ImageEdits, sources: _Sources, own_mounts: set[str]
-) -> image_writer.Outcome:
-    outcome = image_writer.write(image, edits)
+def _add_driver(image: Image, edits: RootEdits, sources: _Sources) -> root_writer.Outcome:
+    outcome = root_writer.write(image, edits)
     if outcome.unwritten_cache:
         try:
             _cover_cache(image, outcome.unwritten_cache)
         except OSError as error:
             outcome.skip(ldcache.PATH, error)
-            image_writer.write_links(image, edits.spare_links, outcome)
+            edits = root_writer.fitted(edits.replace(links=edits.spare_links), image)
+            root_writer.write_links(image, edits.links, outcome)
     directory, *others = edits.mounts
     _bind(image, directory, sources)
-    image.forget_directories()
     with image.open_anywhere(directory.target) as mounted:
-        own_mounts.add(descriptors.mount_id(mounted))
-    for mount in (*others, *outcome.covers):
+        image.adopt(mounted)
+    for mount in others:
         try:
             _bind(image, mount, sources)
         except OSError as error:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import stat
 
-from hook.linux import descriptors, mounts, namespaces, selinux
+from hook.linux import mounts, namespaces, selinux
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,13 +24,13 @@ class Layers:
         self._context = selinux.mount_option(selinux_label)
         self._overlays: list[Descriptor] = []
 
-    def lay(self, image: Image, paths: Sequence[str], own_mounts: set[str]) -> None:
+    def lay(self, image: Image, paths: Sequence[str]) -> None:
         """Make `paths` writable, where the kernel lets us. The writer reports the rest."""
         volumes = namespaces.mounted_on(image.fd)
         for name in _top_directories(image, paths, volumes):
             inside = {one: image.open_anywhere(one) for one in volumes if _is_in(one, f"/{name}")}
             with self._cover(image, name) as top:
-                own_mounts.add(descriptors.mount_id(top))
+                image.adopt(top)
             for path, volume in inside.items():
                 with volume, image.open(path) as target:
                     mounts.bind_as_it_is(volume, target, recursive=True)

@@ -6,7 +6,7 @@ import os
 
 from hook import files
 from hook.driver.kernel import PROC
-from hook.linux import descriptors, mounts, selinux
+from hook.linux import mounts, selinux
 from hook.record import Record
 
 TYPE_CHECKING = False
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
 
     from hook.image.root import Image
-    from hook.plan import Plan
 
 _RESTRICTED = mounts.NO_SUID | mounts.NO_DEV | mounts.NO_EXEC
 
@@ -31,18 +30,14 @@ def masked_params() -> str:
     return files.read_text(f"{PROC}/params").replace("ModifyDeviceFiles: 1", "ModifyDeviceFiles: 0")
 
 
-def read_masks(plan: Plan) -> Masks:
+def read_masks(shown: Sequence[str]) -> Masks:
     copies = {name: files.read_text(f"{PROC}/{name}") for name in ("version", "registry")}
-    paths = [f"{PROC}/{name}" for name in plan.procfs]
+    paths = [f"{PROC}/{name}" for name in shown]
     return Masks({**copies, "params": masked_params()}, [*filter(os.path.exists, paths)])
 
 
 def cover(
-    image: Image,
-    masks: Masks,
-    open_source: Callable[[str], files.Descriptor],
-    own_mounts: set[str],
-    selinux_label: str,
+    image: Image, masks: Masks, open_source: Callable[[str], files.Descriptor], selinux_label: str
 ) -> None:
     # A nested container's procfs may lack the driver's directory, which its libraries read.
     covered = next((path for path in (PROC, "/proc/driver") if image.is_directory(path)), None)
@@ -50,8 +45,7 @@ def cover(
         return  # It has no procfs, or the host's own.
     options = f"mode=555,size=1m{selinux.mount_option(selinux_label)}"
     with mounts.new("tmpfs", *image.place(covered), _RESTRICTED, options) as tmpfs:
-        image.forget_directories()
-        own_mounts.add(descriptors.mount_id(tmpfs))
+        image.adopt(tmpfs)
         image.directory(f"{PROC}/gpus")
         for name, text in masks.copies.items():
             image.write(f"{PROC}/{name}", os.fsencode(text))

@@ -5,41 +5,37 @@ The links and library entries go straight into the root, so that most starts nee
 
 from __future__ import annotations
 
-import errno
 import os
 
-from hook import config as configuration
-from hook import files, log, places
+from hook import config, files, paths, programs
 from hook.apply import access, procfs
-from hook.apply import image as image_writer
-from hook.apply.note import Additions
-from hook.image.confined import path_error
+from hook.apply import root as root_writer
+from hook.driver import nodes
 from hook.image.root import Image
 from hook.linux import selinux
 from hook.linux.namespaces import FileOwner
-from hook.plan import Mount
-from hook.plan.image import DRIVER_DIR
+from hook.plan.model import ACCESS, CHAR_LINKS, FILES, PARAMS, Mount
+from hook.plan.root import DRIVER_DIR
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from typing import Any
 
-    from hook.config import Config
     from hook.oci import Spec
-    from hook.plan import Link, Plan
+    from hook.plan.model import Link, Plan
 
 _MASKED_PARAMS = "params"
-_KERNEL_PLACES = ("/proc/", "/dev/", "/sys/")
 _LARGE_PRIME = 2**128 - 159
 
 
-def apply(plan: Plan, spec: Spec, rootfs: str, config: Config, systemd: bool) -> None:
-    additions = Additions(spec)
-    pending = []
+def edits(plan: Plan, spec: Spec, rootfs: str) -> dict[str, list[Any]]:
+    """What to append to each list of the spec, by its dotted name. Nothing is changed."""
     present = {str(device.get("path")) for device in spec.items("linux.devices", dict)}
-    additions.extend(
-        "linux.devices",
-        [
+    # runc refuses mounts inside /proc, so the launcher makes this one, with no Python started.
+    mask = _hook("mask-params", f"{paths.run_dir()}/{_MASKED_PARAMS}", rootfs)
+    added: dict[str, list[Any]] = {
+        "linux.devices": [
             {
                 "path": node.path,
                 "type": "c",
@@ -54,91 +50,55 @@ def apply(plan: Plan, spec: Spec, rootfs: str, config: Config, systemd: bool) ->
             # In a user namespace the runtime mounts the host's node.
             and (node.source or not node.is_spare or not spec.has_namespace("user"))
         ],
-    )
-    if access.is_ours_to_grant(config) and access.add_to_spec(
-        plan.nodes, spec, additions, config, systemd
-    ):
-        pending.append("access")
-    if not config.no_additional_gids and not spec.has_namespace("user"):
-        additions.extend("process.user.additionalGids", [*access.missing_groups(plan.nodes, spec)])
-    access.warn_of_groups(plan.nodes, spec)
-
-    mounts = _edit_root(plan, spec, rootfs) if _can_do_without_hook(plan) else None
-    if mounts is None:
-        pending.append("files")
-    else:
-        additions.extend("mounts", [_mount_entry(mount) for mount in mounts])
-        _add_params_mask(spec, rootfs, additions)
-    if pending:
-        additions.extend("hooks.createRuntime", [_hook("prestart", "--finish")])
-    additions.note(access.encode(plan.nodes), pending)
+        "linux.resources.devices": [*map(access.spec_rule, plan.nodes)]
+        * (ACCESS in plan.spec_steps),
+        "process.user.additionalGids": [*plan.groups],
+        "mounts": [*map(_mount_entry, mounts_of(plan))],
+        "hooks.createContainer": [mask] * (plan.procfs_mode == PARAMS),
+        "hooks.createRuntime": [_hook("prestart", "--finish")] * bool(plan.live_steps),
+    }
+    return {field: items for field, items in added.items() if items}
 
 
-def _can_do_without_hook(plan: Plan) -> bool:
-    """Only the bundle has a cheap hook for /proc. And a runtime opens a mount's source by name,
-    which as root will not do for a writable one in /tmp: its owner could swap it for a link."""
-    is_open_to_swaps = any(mount.writable for mount in plan.mounts) and not places.is_rootless()
-    return places.is_bundle() and not is_open_to_swaps
+def mounts_of(plan: Plan) -> list[Mount]:
+    if plan.root is None or FILES not in plan.spec_steps:
+        return []
+    return [*plan.root.mounts, *([_links_mount(plan.node_links)] if plan.node_links else [])]
 
 
-def _edit_root(plan: Plan, spec: Spec, rootfs: str) -> list[Mount] | None:
-    """The mounts to add, or None where only a hook can see or change what the container gets."""
+def prepare(plan: Plan, spec: Spec, rootfs: str) -> bool:
+    """Make what the edits refer to, on the host and in the root. False if some of that failed."""
+    if CHAR_LINKS in plan.spec_steps:
+        nodes.link_by_number(plan.nodes)
+    if plan.root is None or FILES not in plan.spec_steps:
+        return True
     try:
-        links = [_links_as_mount(plan.node_links)] if plan.node_links else []
+        if plan.node_links:
+            _make_links(plan.node_links)
         with Image(rootfs) as image, files.Umask(), FileOwner(_mapped_root(spec)):
             image.mount_point(DRIVER_DIR, is_directory=True)
-            edits = image_writer.edits_for(plan, image)
-            outcome = image_writer.write(image, edits)
-            needed = _resolved(image, [DRIVER_DIR, *image_writer.paths_of(edits), *edits.borrowed])
-            covered = _destinations(image, spec)
-            is_hidden = any(f"\n{place}/" in needed for place in covered)
-            if outcome.unwritten_cache or outcome.skipped or is_hidden:
-                return None
-            mounts = [
-                mount
-                for mount in (*edits.mounts, *outcome.covers, *links)
-                if mount.target.startswith(DRIVER_DIR) or _has_place(image, mount, covered)
-            ]
+            outcome = root_writer.write(image, plan.root)
     except OSError:
-        return None  # The hook has other means, and else names the fault.
-    for warning in edits.warnings:
-        log.warning("image", warning)
-    return mounts
+        return False
+    is_whole = not outcome.unwritten_cache and not outcome.skipped
+    return is_whole and (plan.procfs_mode != PARAMS or _keep_masked_params())
 
 
-def _resolved(image: Image, paths: Sequence[str]) -> str:
-    """Where these really are, as one text to search: each after a newline, and before a slash."""
-    parts = [path.rpartition("/") for path in paths]
-    real = {parent: image.resolve(f"{parent}/").rstrip("/") for parent in {one[0] for one in parts}}
-    return "".join(f"\n{real[parent]}/{name}/" for parent, _, name in parts)
+def _keep_masked_params() -> bool:
+    path, params = f"{paths.run_dir()}/{_MASKED_PARAMS}", procfs.masked_params()
+    is_kept = files.read_text(path) == params or paths.remember(_MASKED_PARAMS, os.fsencode(params))
+    selinux.share(path)
+    return is_kept
 
 
-def _destinations(image: Image, spec: Spec) -> dict[str, bool]:
-    """Where the spec's mounts will lie, and whether each is a tmpfs of the container's own."""
-    destinations = {}
-    for mount, (_, place) in zip(spec.items("mounts", dict), spec.mounts(), strict=True):
-        destinations[place] = mount.get("type") == "tmpfs"
-        if not f"{place}/".startswith(_KERNEL_PLACES) and place.isprintable():
-            destinations[image.resolve(place)] = destinations[place]
-    return destinations
-
-
-def _has_place(image: Image, mount: Mount, covered: dict[str, bool]) -> bool:
-    """False on a volume, where the runtime would make the mount point, and the mount might show on
-    the host. Raises OSError where the runtime would fail."""
-    real = image.resolve(mount.target)
-    for place, is_own in covered.items():
-        if not is_own and f"{real}/".startswith(f"{place}/"):
-            return False
-    if image.status(real) and image.is_directory(real) != mount.is_directory:
-        raise path_error(errno.EEXIST, mount.target)
-    return True
-
-
-def _links_as_mount(links: Sequence[Link]) -> Mount:
-    """A spec cannot hold links, but it can mount a directory of them. They share one parent."""
+def _links_mount(links: Sequence[Link]) -> Mount:
     text = "".join(f"{link.path} {link.target}\n" for link in links)
-    directory = f"{places.run_dir()}/links/{int.from_bytes(text.encode()) % _LARGE_PRIME:x}"
+    directory = f"{paths.run_dir()}/links/{int.from_bytes(text.encode()) % _LARGE_PRIME:x}"
+    return Mount(directory, os.path.dirname(links[0].path), is_directory=True)
+
+
+def _make_links(links: Sequence[Link]) -> None:
+    directory = _links_mount(links).source
     files.make_directories(directory)
     selinux.share(directory)
     for link in links:
@@ -148,11 +108,10 @@ def _links_as_mount(links: Sequence[Link]) -> Mount:
         except FileExistsError:
             continue
         selinux.share(path)
-    return Mount(directory, os.path.dirname(links[0].path), is_directory=True)
 
 
 def _mapped_root(spec: Spec) -> tuple[int, int] | None:
-    if places.is_rootless():
+    if paths.is_rootless():
         return None
     ids = [
         next(
@@ -173,24 +132,10 @@ def _mount_entry(mount: Mount) -> dict[str, object]:
     }
 
 
-def _add_params_mask(spec: Spec, rootfs: str, additions: Additions) -> None:
-    """runc refuses mounts inside /proc, so the launcher makes this one, with no Python started."""
-    own_proc = any(
-        mount.get("destination") == "/proc" and mount.get("type") == "proc"
-        for mount in spec.items("mounts", dict)
-    )
-    path, params = f"{places.run_dir()}/{_MASKED_PARAMS}", procfs.masked_params()
-    if not own_proc or not params:
-        return
-    if files.read_text(path) == params or places.remember(_MASKED_PARAMS, os.fsencode(params)):
-        selinux.share(path)
-        additions.extend("hooks.createContainer", [_hook("mask-params", path, rootfs)])
-
-
 def _hook(*args: str) -> dict[str, object]:
     # With no env of its own, a hook may be given the container's.
-    env = [f"PATH={places.FALLBACK_PATH}"]
-    for name in (configuration.PATH_VARIABLE, "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR"):
+    env = [f"PATH={programs.FALLBACK_PATH}"]
+    for name in (config.PATH_VARIABLE, "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR"):
         if name in os.environ:
             env.append(f"{name}={os.environ[name]}")
-    return {"path": places.program(), "args": ["gpuhook", *args], "env": env}
+    return {"path": programs.own(), "args": ["gpuhook", *args], "env": env}

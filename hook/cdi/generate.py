@@ -1,7 +1,5 @@
 """From plans to a CDI spec: one plan with no GPU, and one for each device."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -10,16 +8,20 @@ from typing import Any
 
 import yaml
 
-from hook import cdi, places
+from hook import cdi, programs, start
 from hook.config import PATH_VARIABLE, Config
-from hook.driver import Driver, nodes, store
-from hook.driver.inventory import Gpu
+from hook.driver import nodes
+from hook.driver.facts import Driver
+from hook.driver.gpus.inventory import Gpu
 from hook.driver.nodes import Node
-from hook.engines import host as host_programs
 from hook.errors import DeviceError, InputError, UnavailableError, quote
-from hook.plan import Plan, make_plan
+from hook.plan import make_plan
+from hook.plan.model import Host, Plan
 from hook.plan.selection import select
-from hook.request import FEATURES, Request, capabilities, devices
+from hook.request import builder, devices, flags
+from hook.request.cdi import identity_variable
+from hook.request.environment import FEATURES, INJECT_VERB
+from hook.request.model import Request
 
 STRATEGIES = ("index", "type-index", "uuid")
 # The other modes, each with the class of its spec.
@@ -50,19 +52,19 @@ class _Device:
 def generate(driver: Driver, config: Config, choices: Choices) -> tuple[Spec, list[str]]:
     """The spec, and warnings. Nodes that the host lacks are made, since engines look at them."""
     _check_kind(choices.kind)
-    given = capabilities.with_implied(config.supported_capabilities, config)
-    host = nodes.Host(config, driver.libraries.root)
-    view = store.select(driver.libraries, given)
+    request = _request(config, choices.device_ids, "all")
+    # Every node, since a GPU in MIG mode stands for its instances.
+    driver = start.with_devices(driver, request.replace(devices=["all"]), config)
 
     def plan(*names: str) -> Plan:
-        made = make_plan(Request(names, given, ()), driver, view, host, config)
+        made = make_plan(request.replace(devices=names), driver, Host())
         return made.replace(nodes=nodes.create_missing(made.nodes, config))
 
     common = plan()
     shared = {node.path for node in common.nodes}
-    chosen = select(choices.device_ids, driver.inventory, host)
-    warnings = [*common.warnings, *chosen.warnings]
-    if "compute" in given and "/dev/nvidia-uvm" not in shared:
+    chosen = select(request, driver)
+    warnings = [*(notice.message for notice in common.notices), *chosen.warnings]
+    if "compute" in request.capabilities and "/dev/nvidia-uvm" not in shared:
         warnings.append("the nvidia-uvm module is not loaded, so the spec does not list its nodes")
 
     entries = []
@@ -73,18 +75,18 @@ def generate(driver: Driver, config: Config, choices: Choices) -> tuple[Spec, li
             own = [node for node in plan(device.identity).nodes if node.path not in shared]
             # A MIG device is told by its compute instance's node.
             caps = [node for node in own if "/nvidia-caps/" in node.path]
-            identity = f"{cdi.identity_variable((caps or own[:1])[-1].path)}={device.identity}"
+            identity = f"{identity_variable((caps or own[:1])[-1].path)}={device.identity}"
             names = filter(None, (device.names[way] for way in dict.fromkeys(choices.strategies)))
             entries += [_entry(name, own, [identity]) for name in names]
             every_node |= {node.path: node for node in own}
             every_identity.append(identity)
     if not every_node:
         error = DeviceError if driver.inventory.gpus else UnavailableError
-        raise error("there is no GPU or MIG device to describe; see `gpuhook info`")
+        raise error("there is no GPU or MIG device to describe", "see `gpuhook info`")
     if choices.with_all:
         entries.append(_entry("all", [*every_node.values()], every_identity))
     if not entries:
-        raise DeviceError("no device has a name of that kind; choose another strategy")
+        raise DeviceError("no device has a name of that kind", "choose another strategy")
     spec = {
         "kind": choices.kind,
         "devices": entries,
@@ -101,14 +103,12 @@ def generate(driver: Driver, config: Config, choices: Choices) -> tuple[Spec, li
 def generate_extra(mode: str, driver: Driver, config: Config, choices: Choices) -> Spec:
     """A spec of one of `EXTRA_CLASSES`, to be asked for beside a GPU. It needs no hook."""
     _check_kind(choices.kind)
-    host = nodes.Host(config, driver.libraries.root)
-    view = store.select(driver.libraries, ())
 
     def edits(name: str, request: Request) -> Spec:
-        plan = make_plan(request, driver, view, host, config)
+        plan = make_plan(request, start.with_devices(driver, request, config), Host())
         own = [node for node in plan.nodes if node.path != "/dev/nvidiactl"]
         if not own:
-            raise DeviceError(f"this host has no node for {mode}; load its module, or make one")
+            raise DeviceError(f"this host has no node for {mode}", "load its module, or make one")
         entry = _entry(name, nodes.create_missing(own, config), ())
         options = ["ro", "nosuid", "nodev", "bind"]
         entry["containerEdits"]["mounts"] = [
@@ -117,10 +117,11 @@ def generate_extra(mode: str, driver: Driver, config: Config, choices: Choices) 
         ]
         return entry
 
-    nothing = Request((), (), ())
+    nothing = _request(config, (), "").replace(capabilities=())
     if mode != "imex":
         entries = [edits("all", nothing.replace(features=[mode]))]
     else:
+        host = nodes.HostNodes(config, driver.files.root)
         present = host.nodes_named("/dev/nvidia-caps-imex-channels/channel")
         named = devices.parse_channels([one.removeprefix("channel") for one in choices.device_ids])
         channels = named or [node.minor for node in present]
@@ -131,9 +132,15 @@ def generate_extra(mode: str, driver: Driver, config: Config, choices: Choices) 
     return {"cdiVersion": lowest_version(spec), **spec}
 
 
+def _request(config: Config, device_ids: Sequence[str], capabilities: str) -> Request:
+    """A spec describes the host, so no library has to be there."""
+    asked = flags.read({"device": device_ids, "capabilities": capabilities})
+    return builder.build(asked, config).replace(needed=(), notices=())
+
+
 def _check_kind(kind: str) -> None:
     if not _KIND.fullmatch(kind):
-        raise InputError(f"{quote(kind)} is not a CDI kind; write one like {cdi.KIND}")
+        raise InputError(f"{quote(kind)} is not a CDI kind", f"write one like {cdi.KIND}")
 
 
 def lowest_version(spec: Spec) -> str:
@@ -152,14 +159,14 @@ def render(spec: Spec, syntax: str) -> bytes:
     return (HEADING + yaml.safe_dump(spec, sort_keys=False, width=1000)).encode()
 
 
-def _devices_of(gpu: Gpu, migs: Sequence[tuple[int, int, int]]) -> Iterator[_Device]:
+def _devices_of(gpu: Gpu, migs: Sequence[tuple[Gpu, int, int]]) -> Iterator[_Device]:
     """A GPU in MIG mode appears only as its instances."""
     index = "" if gpu.index is None else str(gpu.index)
     if not gpu.mig_mode:
         names = {"index": index, "type-index": index and f"gpu{index}", "uuid": gpu.uuid}
         yield _Device(gpu.uuid or gpu.bus_id, names)
         return
-    named = [mig for mig in gpu.migs if (gpu.minor, mig.gpu_instance, mig.compute_instance) in migs]
+    named = [mig for mig in gpu.migs if (gpu, mig.gpu_instance, mig.compute_instance) in migs]
     for mig in named or gpu.migs:
         number = f"{index}:{mig.index}"
         yield _Device(mig.uuid, {"index": number, "type-index": f"mig{number}", "uuid": mig.uuid})
@@ -171,7 +178,7 @@ def _entry(name: str, own: Sequence[Node], env: Sequence[str]) -> Spec:
 
 def _node(node: Node) -> Spec:
     """The engine reads the numbers off the host's node: nvidia-uvm's change from load to load."""
-    entry: Spec = {"path": node.path}
+    entry: Spec = {"path": node.path, "gid": node.gid} if node.gid else {"path": node.path}
     if not node.source:
         entry |= {"type": "c", "major": node.major, "minor": node.minor}
     elif node.source != node.path:
@@ -181,13 +188,13 @@ def _node(node: Node) -> Spec:
 
 def _hook(choices: Choices) -> Spec:
     # Only the bundle has a program of that name, which starts sooner than the command line does.
-    if choices.hook_path or places.is_bundle():
-        path = choices.hook_path or host_programs.target_of("nvidia-cdi-hook")
-        args = ["nvidia-cdi-hook", cdi.INJECT_VERB]
+    if choices.hook_path or programs.is_bundle():
+        path = choices.hook_path or programs.own("nvidia-cdi-hook")
+        args = ["nvidia-cdi-hook", INJECT_VERB]
     else:
-        path, args = places.program(), ["gpuhook", "cdi", cdi.INJECT_VERB]
+        path, args = programs.own(), ["gpuhook", "cdi", INJECT_VERB]
     # With no env of its own, a hook could inherit one that is not the host's.
-    env = [f"PATH={places.FALLBACK_PATH}"]
+    env = [f"PATH={programs.FALLBACK_PATH}"]
     if choices.config_path:
         env.append(f"{PATH_VARIABLE}={choices.config_path}")
     return {"hookName": "createRuntime", "path": path, "args": args, "env": env}

@@ -1,20 +1,18 @@
 """Bringing the driver store and the CDI spec up to date with the driver that is loaded."""
 
-from __future__ import annotations
-
 import os
-from contextlib import suppress
 from dataclasses import dataclass, field
 
-from hook import cdi, files, log, places
+from hook import cdi, files, log, paths
 from hook.cdi import generate, specs
 from hook.config import Config
-from hook.driver import kernel, modprobe, pruning, ready_driver, state, store
+from hook.driver import kernel, modprobe, ready_driver, state, store
+from hook.driver.store import prune
 from hook.errors import DeviceError, UnavailableError
 from hook.request import capabilities
 
 # Where another tool's spec waits while ours has its place.
-_SET_ASIDE = f"{places.SYSTEM_RUN_DIR}/replaced-nvidia.yaml"
+_SET_ASIDE = f"{paths.SYSTEM_RUN_DIR}/replaced-nvidia.yaml"
 
 
 @dataclass
@@ -44,11 +42,11 @@ def refresh(config: Config, config_path: str = "") -> Refreshed:
         driver = ready_driver(config.replace(wait_seconds=0, load_kmods=False))
         # What the hook gives by default, and what the shim and CDI give.
         for names in capabilities.with_implied(capabilities.DEFAULT, config), given:
-            store.view(config, driver.libraries, names)
-        if driver.libraries.is_stored:
-            result.store = driver.libraries.home
-            with files.lock(f"{config.store}/{pruning.LOCK}"):
-                result.dropped = pruning.prune(config, driver.libraries.version)
+            store.with_view(config, driver.files, names)
+        if driver.files.is_stored:
+            result.store = driver.files.home
+            with files.lock(f"{config.store}/{prune.LOCK}"):
+                result.dropped = prune.prune(config, driver.files.version)
         with _lock():
             choices = generate.Choices(config_path=config_path)
             spec, result.notes = generate.generate(driver, config, choices)
@@ -62,7 +60,7 @@ def refresh(config: Config, config_path: str = "") -> Refreshed:
                 result.spec = _publish(data)
     except (UnavailableError, DeviceError) as error:
         skipped = "the CDI spec is" if result.store else "the driver store and the CDI spec are"
-        result.notes.append(f"{skipped} skipped: {error.args[0]}")
+        result.notes.append(f"{skipped} skipped: {error.message}")
         return result
     result.notes += specs.survey(cdi.SPEC_DIRECTORIES).problems
     return result
@@ -106,8 +104,8 @@ def _publish(data: bytes) -> str:
 
 
 def _lock() -> files.Descriptor:
-    files.make_directories(places.SYSTEM_RUN_DIR)
-    return files.lock(f"{places.SYSTEM_RUN_DIR}/cdi.lock")
+    files.make_directories(paths.SYSTEM_RUN_DIR)
+    return files.lock(f"{paths.SYSTEM_RUN_DIR}/cdi.lock")
 
 
 def _is_ours(data: bytes) -> bool:
@@ -115,6 +113,4 @@ def _is_ours(data: bytes) -> bool:
 
 
 def _read(path: str) -> bytes:
-    with suppress(OSError):
-        return files.read(path)
-    return b""
+    return os.fsencode(files.read_text(path))

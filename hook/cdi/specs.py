@@ -1,7 +1,5 @@
 """Reading the specs on this host, ours and anyone's, as an engine would resolve them."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

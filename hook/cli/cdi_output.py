@@ -1,22 +1,19 @@
 """What `gpuhook cdi` and `nvidia-ctk cdi` share."""
 
-from __future__ import annotations
-
 import os
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 import click
 
 from hook import cdi, config, log
 from hook.cdi import generate
+from hook.cli.options import stacked
 from hook.config import Config
 from hook.driver import ready_driver
 from hook.engines import disk
 from hook.errors import InputError, quote
 
-Command = Callable[..., None]
 MODES = ("auto", "nvml", *generate.EXTRA_CLASSES)
 
 
@@ -30,38 +27,34 @@ def listed(values: Sequence[str]) -> list[str]:
     return [item.strip() for value in values for item in value.split(",") if item.strip()]
 
 
-def generate_options(function: Command) -> Command:
-    options = [
-        click.option("--output", "-o", metavar="FILE", help="Write here, not to standard output."),
-        click.option(
-            "--format",
-            "syntax",
-            type=click.Choice(["yaml", "json"], case_sensitive=False),
-            help="Default: by the name of --output, or else yaml.",
-        ),
-        click.option(
-            "--device-name-strategy",
-            "strategies",
-            metavar="WAY",
-            multiple=True,
-            help="index (0, 0:1), type-index (gpu0, mig0:1) or uuid. Default: index and uuid.",
-        ),
-        click.option(
-            "--device-id", "device_ids", metavar="ID", multiple=True, help="Describe only these."
-        ),
-        click.option("--no-all-device", is_flag=True, help="Leave the device named all out."),
-        click.option("--vendor", default="nvidia.com", show_default=True, help="Of the kind."),
-        click.option("--class", "class_name", help="Of the kind. Default: gpu, or by the mode."),
-        click.option(
-            "--mode",
-            "--discovery-mode",
-            default="auto",
-            help=f"auto or nvml for GPUs, or one of {', '.join(generate.EXTRA_CLASSES)}.",
-        ),
-    ]
-    for option in reversed(options):
-        function = option(function)
-    return function
+generate_options = stacked(
+    click.option("--output", "-o", metavar="FILE", help="Write here, not to standard output."),
+    click.option(
+        "--format",
+        "syntax",
+        type=click.Choice(["yaml", "json"], case_sensitive=False),
+        help="Default: by the name of --output, or else yaml.",
+    ),
+    click.option(
+        "--device-name-strategy",
+        "strategies",
+        metavar="WAY",
+        multiple=True,
+        help="index (0, 0:1), type-index (gpu0, mig0:1) or uuid. Default: index and uuid.",
+    ),
+    click.option(
+        "--device-id", "device_ids", metavar="ID", multiple=True, help="Describe only these."
+    ),
+    click.option("--no-all-device", is_flag=True, help="Leave the device named all out."),
+    click.option("--vendor", default="nvidia.com", show_default=True, help="Of the kind."),
+    click.option("--class", "class_name", help="Of the kind. Default: gpu, or by the mode."),
+    click.option(
+        "--mode",
+        "--discovery-mode",
+        default="auto",
+        help=f"auto or nvml for GPUs, or one of {', '.join(generate.EXTRA_CLASSES)}.",
+    ),
+)
 
 
 def write_spec(
@@ -78,21 +71,18 @@ def write_spec(
 ) -> None:
     mode = mode.lower()
     if mode not in MODES:
-        raise InputError(f"--mode={mode} is not supported; choose from {', '.join(MODES)}")
-    choices = generate.Choices(
-        f"{vendor}/{class_name or generate.EXTRA_CLASSES.get(mode, 'gpu')}",
-        with_all=not no_all_device,
-        hook_path=hook_path,
-        config_path=named_config(),
-    )
+        raise InputError(f"--mode={mode} is not supported", f"choose from {', '.join(MODES)}")
     for way in listed(strategies):
         if way not in generate.STRATEGIES:
             known = ", ".join(generate.STRATEGIES)
-            raise InputError(f"{quote(way)} is not a device name strategy; choose from {known}")
-    choices = replace(
-        choices,
-        strategies=listed(strategies) or choices.strategies,
-        device_ids=listed(device_ids) or choices.device_ids,
+            raise InputError(f"{quote(way)} is not a device name strategy", f"choose from {known}")
+    choices = generate.Choices(
+        f"{vendor}/{class_name or generate.EXTRA_CLASSES.get(mode, 'gpu')}",
+        listed(strategies) or generate.Choices.strategies,
+        listed(device_ids) or generate.Choices.device_ids,
+        not no_all_device,
+        hook_path,
+        named_config(),
     )
     driver = ready_driver(settings, settings.supported_capabilities)
     if mode in generate.EXTRA_CLASSES:
@@ -100,7 +90,7 @@ def write_spec(
     else:
         spec, warnings = generate.generate(driver, settings, choices)
         for warning in warnings:
-            log.to_stderr(f"gpuhook: warning: {warning}")
+            log.report(f"warning: {warning}")
     if not output or output in ("-", "/dev/stdout"):
         sys.stdout.buffer.write(generate.render(spec, syntax or "yaml"))
         return

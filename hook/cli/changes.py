@@ -1,13 +1,12 @@
 """What `install` and `uninstall` share: their flags, and telling what they did or would do."""
 
-from __future__ import annotations
-
 import difflib
+import json
 from collections.abc import Callable, Iterator, Sequence
 
 import click
 
-from hook import places
+from hook.cli.options import stacked
 from hook.cli.output import json_option, print_json
 from hook.engines.base import Edit
 from hook.engines.change import Change
@@ -64,32 +63,27 @@ def _lines(content: Content) -> list[str]:
     if isinstance(content, Link):
         return [f"link to {content.target}"]
     data = content or b""
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    text = data.decode(encoding, "replace").replace("\r\n", "\n")
+    text = data.decode(json.detect_encoding(data), "replace").replace("\r\n", "\n")
     return text.removesuffix("\n").split("\n") if text else []
 
 
-def show(changes: Sequence[Change], as_json: bool, **more: object) -> None:
+def show(changes: Sequence[Change], as_json: bool, dry_run: bool, **more: object) -> None:
     if as_json:
-        print_json({"dry_run": places.is_dry_run(), "parts": [*map(as_data, changes)], **more})
+        print_json({"dry_run": dry_run, "parts": [*map(as_data, changes)], **more})
         return
     for change in changes:
         for line in as_text(change):
             click.echo(line)
 
 
-def shared_options(function: Callable[..., None]) -> Callable[..., None]:
-    options = [
-        click.option("--dry-run", is_flag=True, help="Show the changes as a diff, and make none."),
-        click.option("--no-restart", is_flag=True, help="Neither reload nor restart an engine."),
-        click.option(
-            "--force-restart", is_flag=True, help="Restart an engine even if containers stop."
-        ),
-        json_option,
-    ]
-    for option in reversed(options):
-        function = option(function)
-    return function
+shared_options = stacked(
+    click.option("--dry-run", is_flag=True, help="Show the changes as a diff, and make none."),
+    click.option("--no-restart", is_flag=True, help="Neither reload nor restart an engine."),
+    click.option(
+        "--force-restart", is_flag=True, help="Restart an engine even if containers stop."
+    ),
+    json_option,
+)
 
 
 def engine_option(default: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -1,7 +1,5 @@
 """What `check` and `repair` share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import click
@@ -23,10 +21,12 @@ roots_option = click.option(
 )
 
 
-def examine(ids: Sequence[str], roots: Sequence[str]) -> tuple[Config, list[Health]]:
+def examine(
+    ids: Sequence[str], roots: Sequence[str], read_only: bool = False
+) -> tuple[Config, list[Health]]:
     """All running GPU containers, or those with these ids or unique beginnings of ids."""
-    config = settings()
-    everyone = health.examine(config, roots)
+    config = settings(read_only)
+    everyone = health.examine(config, roots, read_only)
     chosen = {}
     for wanted in ids:
         exact = [one for one in everyone if one.container.id == wanted]
@@ -34,7 +34,7 @@ def examine(ids: Sequence[str], roots: Sequence[str]) -> tuple[Config, list[Heal
         if len(matches) != 1 and not exact:
             count = "several" if matches else "no"
             raise InputError(
-                f"{quote(wanted)} matches {count} running GPU containers; see `gpuhook check`"
+                f"{quote(wanted)} matches {count} running GPU containers", "see `gpuhook check`"
             )
         chosen.update({one.container.cgroup.path: one for one in matches})
     return config, list(chosen.values()) if ids else everyone

@@ -1,7 +1,5 @@
 """The `gpuhook` command group."""
 
-from __future__ import annotations
-
 import importlib
 import pkgutil
 

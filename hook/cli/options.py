@@ -1,13 +1,11 @@
-"""The options with which `gpuhook`'s commands describe a request."""
-
-from __future__ import annotations
+"""Options that several commands share."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import click
 
-from hook.config import Config
 from hook.request import capabilities
 
 
@@ -16,7 +14,6 @@ def device_option(default: str | None) -> Callable[[Any], Any]:
     return click.option(
         "-d",
         "--device",
-        "device_lists",
         metavar="IDS",
         multiple=True,
         help="Indices, UUIDs or PCI addresses with commas between, or all, or none.",
@@ -36,5 +33,6 @@ def capabilities_option(default: str) -> Callable[[Any], Any]:
     )
 
 
-def parse_capabilities(value: str, config: Config) -> tuple[str, ...]:
-    return capabilities.requested({capabilities.VARIABLE: value}, config)
+def stacked(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """As if they were written one above the other."""
+    return lambda command: reduce(lambda inner, outer: outer(inner), reversed(decorators), command)

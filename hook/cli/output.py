@@ -1,7 +1,5 @@
 """Tables for people and JSON for programs. Text from containers is never interpreted."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence

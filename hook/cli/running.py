@@ -1,14 +1,11 @@
 """What every click program shares: signals, settings, and one-line usage errors."""
 
-from __future__ import annotations
-
 import gc
 import signal
 
 import click
 
-from hook import config, log, places
-from hook.errors import ConfigError
+from hook import config, log
 
 
 def run(program: click.Command, args: list[str], usage_status: int = 2) -> int:
@@ -33,21 +30,18 @@ def run(program: click.Command, args: list[str], usage_status: int = 2) -> int:
     return status if isinstance(status, int) else 0
 
 
-def settings() -> config.Config:
-    """The configuration in force for the running command."""
-    loaded = config.load(click.get_current_context().meta.get("config", ""))
+def settings(read_only: bool = False) -> config.Config:
+    """The configuration in force for the running command. One that only looks logs no event."""
+    log.Sinks.events = not read_only
+    loaded = config.load(click.get_current_context().meta.get("config", ""), read_only)
     for warning in loaded.warnings:
-        log.to_stderr(f"gpuhook: warning: {warning}")
+        log.report(f"warning: {warning}")
     return loaded
 
 
-def for_query(chosen: config.Config) -> config.Config:
-    """For a command that only looks. It waits for no driver, and a driver root that is not the
-    host's usual one stays out of the store, which running containers have mounted."""
-    try:
-        usual = config.load()
-    except ConfigError:
-        usual = config.last_good()
-    if chosen.store == usual.store and (chosen.root, chosen.ldcache) != (usual.root, usual.ldcache):
-        places.change_nothing()
-    return chosen.replace(wait_seconds=0)
+def is_another_driver(chosen: config.Config) -> bool:
+    """Whether its driver root is not the host's usual one. A query then keeps that root's files
+    out of the store, which running containers have mounted."""
+    usual = config.load_or_last_good()
+    is_elsewhere = (chosen.root, chosen.ldcache) != (usual.root, usual.ldcache)
+    return is_elsewhere and chosen.store == usual.store

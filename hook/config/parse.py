@@ -1,9 +1,7 @@
 """From the bytes of config.toml to settings, with errors that name the line and the key."""
 
-from __future__ import annotations
-
-import codecs
 import difflib
+import json
 import re
 import tomllib
 from collections.abc import Iterator
@@ -19,11 +17,10 @@ _PASTED_SPACES = {0xA0: " ", 0x200B: "", 0xFEFF: ""}
 
 def decode(data: bytes, path: str) -> str:
     """The text of a file as editors save it: with a BOM, in UTF-16, with any line ending."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16") if wide else data.decode(errors="surrogateescape")
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
     except UnicodeDecodeError:
-        raise ConfigError(f"{path}: not text; save it as UTF-8") from None
+        raise ConfigError(f"{path}: not text", "save it as UTF-8") from None
     return re.sub(r"\r+\n?", "\n", text).translate(_PASTED_SPACES)
 
 
@@ -32,20 +29,21 @@ def parse(data: bytes, path: str) -> dict[str, Any]:
     text = decode(data, path)
     settings: dict[str, Any] = {}
     warnings: list[str] = []
-    for key, value in _flatten(_load_toml(text, path)):
+    for key, value in _flatten(load_toml(text, path)):
         if key in KEYS:
             try:
                 checked = KEYS[key].check(value)
             except ValueError as expected:
                 raise ConfigError(
-                    f"{path}:{_line_of(key, text)}: {key} is {quote(value)}; it must be {expected}"
+                    f"{path}:{line_of(key, text)}: {key} is {quote(value)}",
+                    f"it must be {expected}",
                 ) from None
             if KEYS[key].setting and (checked != "" or key == "gpuhook.store"):
                 settings[KEYS[key].setting] = checked
             continue
         if len(warnings) == MAX_WARNINGS:
-            raise ConfigError(f"{path}: over {MAX_WARNINGS} unknown keys; is it the right file?")
-        where = f"{path}:{_line_of(key, text)}"
+            raise ConfigError(f"{path}: over {MAX_WARNINGS} unknown keys", "is it the right file?")
+        where = f"{path}:{line_of(key, text)}"
         if key in _TABLES:
             raise ConfigError(f"{where}: {key} must be a table, written as [{key}]")
         problem = f"{where}: unknown key {quote(key)}"
@@ -55,24 +53,24 @@ def parse(data: bytes, path: str) -> dict[str, Any]:
         # A known key in the wrong table is refused, since it may be one that restricts access.
         misplaced = meant.rpartition(".")[2] == key.rpartition(".")[2]
         if key.startswith("gpuhook.") or misplaced:
-            raise ConfigError(f"{problem}; {advice}")
+            raise ConfigError(problem, advice)
         warnings.append(f"{problem} is ignored; {advice}")
     return {**settings, "warnings": warnings}
 
 
-def _load_toml(text: str, path: str) -> dict[str, Any]:
+def load_toml(text: str, path: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except RecursionError:
-        raise ConfigError(f"{path}: nested too deeply; flatten it") from None
+        raise ConfigError(f"{path}: nested too deeply", "flatten it") from None
     except ValueError as error:
         lines = text.rstrip().split("\n")
         problem, _, position = str(error).partition(" (at ")
         found = re.match(r"line (\d+)", position)
         number = min(int(found[1]), len(lines)) if found else len(lines)
         raise ConfigError(
-            f"{path}:{number}: {problem} in {quote(lines[number - 1].strip())}; "
-            "correct this line's TOML"
+            f"{path}:{number}: {problem} in {quote(lines[number - 1].strip())}",
+            "correct this line's TOML",
         ) from None
 
 
@@ -95,7 +93,7 @@ def _likely_meaning(key: str) -> str:
     return close[0] if close and close[0] not in same_name else ""
 
 
-def _line_of(key: str, text: str) -> int:
+def line_of(key: str, text: str) -> int:
     """tomllib keeps no positions. An inline table's keys get the line where it starts."""
     table = ""
     best = (0, 1)

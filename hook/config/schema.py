@@ -1,7 +1,5 @@
 """Every key of config.toml: the setting that it feeds, and the values that it takes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

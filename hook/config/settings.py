@@ -8,12 +8,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from hook.errors import ConfigError
+
 CAPABILITIES = ("compute", "compat32", "graphics", "utility", "video", "display", "ngx")
 
 
 class Config(Record):
     path: str = ""
     warnings: Sequence[str] = ()
+    # Why the file cannot be used. The settings are then the last good ones.
+    fault: ConfigError | None = None
 
     disable_require: bool = False
     swarm_resource: Sequence[str] = ()

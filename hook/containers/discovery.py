@@ -1,7 +1,5 @@
 """The running containers, from what runc and crun keep of them and from our notes on cgroups."""
 
-from __future__ import annotations
-
 import glob
 import os
 from collections.abc import Iterator, Sequence
@@ -12,6 +10,7 @@ import cgroups
 from hook import files, jsonio, oci
 from hook.apply import access
 from hook.errors import GpuhookError
+from hook.linux.processes import start_time
 from hook.oci import Spec
 
 # Only these are believed. A container can write to other places under /run, through a volume.
@@ -64,12 +63,6 @@ def running(extra_roots: Sequence[str] = ()) -> list[Container]:
     for container in _noted(top):
         found.setdefault(container.cgroup.path, container)
     return list(found.values())
-
-
-def start_time(pid: int) -> int | None:
-    """With the pid, it tells one process from all others. None for one that has ended."""
-    fields = files.read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
-    return int(fields[19]) if len(fields) > 19 and fields[0] not in "ZX" else None
 
 
 def from_state(directory: str, top: cgroups.Cgroup) -> Container | None:

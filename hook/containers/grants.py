@@ -1,28 +1,27 @@
 """What a running container was granted, from sources that it cannot write."""
 
-from __future__ import annotations
-
 import os
 import stat
 
 import cgroups
-from hook import files, oci, pipeline, request
-from hook.apply import access, note
+from hook import files, oci, start
+from hook.apply import access, spec_record
 from hook.config import Config
 from hook.config.settings import CAPABILITIES
 from hook.containers.discovery import Container
-from hook.driver import store
 from hook.driver.nodes import Node
+from hook.driver.store import manifest
 from hook.image.confined import Root
 from hook.oci import Spec
-from hook.request import Request, capabilities, devices
+from hook.request import builder, environment, flags
+from hook.request.model import HOOK, Asked, Untouched
 
 
-def granted(container: Container, config: Config) -> list[Node]:
+def granted(container: Container, config: Config, read_only: bool) -> list[Node]:
     """Empty for a container with no GPU. Raises GpuhookError when there is no telling."""
     nodes = by_gpuhook(container, config)
     if not nodes and container.spec:
-        nodes = _from_hook(container, container.spec, config)
+        nodes = _from_hook(container, container.spec, config, read_only)
     return list({node.path: node for node in (*nodes, *_from_device_list(container))}.values())
 
 
@@ -35,7 +34,7 @@ def by_gpuhook(container: Container, config: Config) -> list[Node]:
 
 def _from_device_list(container: Container) -> list[Node]:
     """CDI, NVIDIA's runtime and the device plugin put the nodes and their rules in the spec."""
-    if access.allows_everything(container.rules):
+    if oci.allows_everything(container.rules):
         return []  # It lists every device of the host, and has asked for none.
     nodes = [
         Node(path, device.get("major", 0), device.get("minor", 0), source=path)
@@ -49,17 +48,21 @@ def _from_device_list(container: Container) -> list[Node]:
     return [node for node in nodes if cgroups.permits(policy, access.rule_for(node))]
 
 
-def _from_hook(container: Container, spec: Spec, config: Config) -> list[Node]:
+def _from_hook(container: Container, spec: Spec, config: Config, read_only: bool) -> list[Node]:
     """NVIDIA's hook keeps no record, but it mounts the host's nodes, which a container cannot.
 
     The grant is what is mounted so, as far as the spec asks for it.
     """
-    asked = _hook_request(spec, config)
+    asked = _asked_of_hook(spec)
     mounted = _mounted_nodes(container, spec) if asked and not config.no_cgroups else {}
     if not asked or not mounted:
         return []
-    asked = asked.replace(requirements=(), needed=())
-    plan = pipeline.plan_for(asked, config.replace(wait_seconds=0, load_kmods=False))
+    try:
+        request = builder.build(asked.replace(requirements=None, on_unavailable="fail"), config)
+    except Untouched:
+        return []
+    passive = config.replace(wait_seconds=0, load_kmods=False)
+    plan = start.decide(request.replace(needed=()), start.Container(), passive, read_only)
     hosts = {os.stat(root).st_dev for root in _dev_directories(config) if os.path.isdir(root)}
     return [
         node
@@ -71,7 +74,7 @@ def _from_hook(container: Container, spec: Spec, config: Config) -> list[Node]:
 
 
 def _dev_directories(config: Config) -> list[str]:
-    return [f"{root}/dev" for root in ("", config.dev_root, *store.roots(config))]
+    return [f"{root}/dev" for root in ("", config.dev_root, *manifest.roots(config))]
 
 
 def _mounted_nodes(container: Container, spec: Spec) -> dict[str, os.stat_result]:
@@ -85,16 +88,16 @@ def _mounted_nodes(container: Container, spec: Spec) -> dict[str, os.stat_result
     }
 
 
-def _hook_request(spec: Spec, config: Config) -> Request | None:
+def _asked_of_hook(spec: Spec) -> Asked | None:
     for hook in (*spec.items("hooks.prestart", dict), *spec.items("hooks.createRuntime", dict)):
-        if note.is_gpu_hook(hook):
-            return request.from_spec(spec, config)
+        if spec_record.is_gpu_hook(hook):
+            return environment.read(spec, HOOK)
         # `ctr run --gpus` and nerdctl call the CLI through containerd.
         args = [str(word) for word in hook.get("args") or ()]
         calls_cli = any(os.path.basename(word) == "nvidia-container-cli" for word in args)
         if calls_cli and "configure" in args and "--no-cgroups" not in args:
             lists = [word.partition("=")[2] for word in args if word.startswith("--device=")]
-            flagged = [name for name in CAPABILITIES if f"--{name}" in args]
-            chosen = capabilities.with_implied(flagged, config)
-            return Request(devices.normalise(devices.split(lists)) or (), chosen, ())
+            return flags.read(
+                {"device": lists, **{name: f"--{name}" in args for name in CAPABILITIES}}
+            )
     return None

@@ -1,20 +1,18 @@
 """Whether running containers can still open their GPUs, and giving back what they lost."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import cgroups
-from hook import config as configuration
-from hook import log, places
+from hook import log, paths
 from hook.apply import access
 from hook.config import Config
 from hook.containers import discovery, grants
 from hook.containers.discovery import Container
 from hook.driver.nodes import Node
 from hook.errors import GpuhookError, describe
+from hook.linux import processes
 
 
 @dataclass(frozen=True)
@@ -30,12 +28,15 @@ class Health:
         return "lost" if self.denied else "unknown" if self.problem else "ok"
 
 
-def examine(config: Config | None = None, runtime_roots: Sequence[str] = ()) -> list[Health]:
+def examine(
+    config: Config, runtime_roots: Sequence[str] = (), read_only: bool = False
+) -> list[Health]:
     """One for each running GPU container. No device is opened."""
-    if places.is_rootless():
-        raise GpuhookError("only root can look into containers' cgroups; run this with sudo")
-    config = config or configuration.load()
-    examined = (_examine(container, config) for container in discovery.running(runtime_roots))
+    if paths.is_rootless():
+        raise GpuhookError("only root can look into containers' cgroups", "run this with sudo")
+    examined = (
+        _examine(container, config, read_only) for container in discovery.running(runtime_roots)
+    )
     return [health for health in examined if health]
 
 
@@ -43,7 +44,7 @@ def repair(health: Health, config: Config) -> Health:
     """Restore the whole grant, so that it lasts too. Returns how the container is afterwards."""
     container = health.container
     try:
-        access.grant_to(container.cgroup, health.granted, config, container.spec)
+        access.grant_to(container.cgroup, health.granted, config.guard_cgroup, container.spec)
         denied = _denied(container, health.granted)
     except OSError as error:
         if not _is_running(container):
@@ -51,15 +52,15 @@ def repair(health: Health, config: Config) -> Health:
         return replace(health, problem=describe(error))
     if denied:
         return replace(health, denied=denied, problem="a cgroup above the container's denies it")
-    paths = [node.path for node in health.denied]
-    log.event("warning", "repair", f"restored {', '.join(paths)}", container=container.id)
+    restored = ", ".join(node.path for node in health.denied)
+    log.event("warning", "repair", f"restored {restored}", container=container.id)
     return replace(health, denied=())
 
 
-def _examine(container: Container, config: Config) -> Health | None:
+def _examine(container: Container, config: Config, read_only: bool) -> Health | None:
     granted: list[Node] = []
     try:
-        granted = grants.granted(container, config)
+        granted = grants.granted(container, config, read_only)
         return Health(container, granted, _denied(container, granted)) if granted else None
     except (OSError, ValueError, GpuhookError) as error:
         return Health(container, granted, (), describe(error)) if _is_running(container) else None
@@ -71,4 +72,4 @@ def _denied(container: Container, nodes: Sequence[Node]) -> list[Node]:
 
 
 def _is_running(container: Container) -> bool:
-    return os.path.isdir(container.cgroup.path) and discovery.start_time(container.pid) is not None
+    return os.path.isdir(container.cgroup.path) and processes.start_time(container.pid) is not None

@@ -1,14 +1,12 @@
 """`gpuhook doctor`. Each check runs in a child that can be abandoned, so that it ends on time."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import ctypes_nvml
-from hook import log, pipeline, places
-from hook.config import Config
+from hook import log
+from hook.config import Config, load_or_last_good
 from hook.doctor import containers, driver, kernel_log, setup
 from hook.doctor.findings import AS_ROOT, OK, PROBLEM, UNKNOWN, WARNING, Finding
 from hook.errors import describe
@@ -35,9 +33,9 @@ _MARGIN_SECONDS = 0.5
 
 def examine(config_path: str, deadline: float) -> Iterator[Finding]:
     end = time.monotonic() + deadline - _MARGIN_SECONDS
-    config, broken = pipeline.load_config(config_path)
-    if broken:
-        yield Finding("config", PROBLEM, describe(broken), "correct that file")
+    config = load_or_last_good(config_path)
+    if config.fault:
+        yield Finding("config", PROBLEM, describe(config.fault), "correct that file")
     elif config.warnings:
         yield Finding("config", WARNING, "; ".join(config.warnings), f"correct {config.path}")
     else:
@@ -50,7 +48,7 @@ def examine(config_path: str, deadline: float) -> Iterator[Finding]:
 
 
 def _only_looking(check: Check, config: Config) -> Iterable[Finding]:
-    places.change_nothing()
+    log.Sinks.events = False
     return check(config)
 
 

@@ -1,12 +1,10 @@
 """Checks of containers: those that lost their GPUs, and those that were refused one."""
 
-from __future__ import annotations
-
 import json
-import time
+import os
 from collections.abc import Iterator
 
-from hook import files, log, places
+from hook import files, log, paths
 from hook.config import Config
 from hook.containers import health
 from hook.doctor.findings import AS_ROOT, OK, PROBLEM, UNKNOWN, WARNING, Finding
@@ -16,10 +14,10 @@ _SHOWN = 3
 
 
 def check_access(config: Config) -> Iterator[Finding]:
-    if places.is_rootless():
+    if paths.is_rootless():
         yield Finding("containers", UNKNOWN, "only root can look into their cgroups", AS_ROOT)
         return
-    examined = health.examine(config)
+    examined = health.examine(config, read_only=True)
     for state, status, what, remedy in (
         ("lost", PROBLEM, "lost access to their GPUs", "gpuhook repair"),
         ("unknown", WARNING, "could not be examined", "gpuhook check"),
@@ -49,15 +47,10 @@ def parse_refusals(data: bytes, since: str) -> dict[str, list[str]]:
 
 def check_refusals(_: Config) -> Iterator[Finding]:
     """crun drops a hook's stderr, so this may be the only place where the cause is seen."""
-    path = f"{places.run_dir()}/{log.FILE_NAME}"
-    parts = []
-    for name in (f"{path}.1", path):
-        try:
-            parts.append(files.read(name))
-        except FileNotFoundError:
-            continue
-    since = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() - _RECENT_SECONDS))
-    refusals = parse_refusals(b"\n".join(parts), since)
+    path = f"{paths.run_dir()}/{log.FILE_NAME}"
+    data = b"\n".join(files.read(name) for name in (f"{path}.1", path) if os.path.exists(name))
+    since = log.timestamp(_RECENT_SECONDS)
+    refusals = parse_refusals(data, since)
     for message, containers in list(refusals.items())[-_SHOWN:]:
         last = f", last of {containers[-1][:12]}" if containers[-1] else ""
         yield Finding(

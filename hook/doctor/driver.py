@@ -1,29 +1,28 @@
 """Checks of the driver: its state, its nodes, its rival, and NVML."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Sequence
 
-from hook import files, places
+from hook import files, paths
 from hook.config import Config
 from hook.doctor.findings import OK, PROBLEM, UNKNOWN, WARNING, Finding
-from hook.driver import inventory, kernel, nodes, procfs, state, status, survey
-from hook.driver.inventory import Gpu
-from hook.plan.selection import label
+from hook.driver import kernel, nodes, state, status
+from hook.driver.gpus import cache, inventory, procfs, query
+from hook.driver.gpus.inventory import Gpu
+from hook.driver.platforms import discrete
 
 HANG_REMEDY = "`nvidia-smi --gpu-reset` once the GPUs are idle, or else `reboot`"
 _PERSISTENCE_REMEDY = "systemctl enable --now nvidia-persistenced && nvidia-smi -pm 1"
 _SLOW_SECONDS = 2.0
-# `survey.ask` turns to procfs when NVML is late.
+# `query.ask` turns to procfs when NVML is late.
 _NVML_SHARE = 0.7
 
 
 def check_state(config: Config) -> Iterator[Finding]:
-    found = status.current(config)
+    seen = status.observe(config, read_only=True)
+    found = status.of(seen, config)
     if not found.is_usable():
-        cause, _, advice = found.message.rpartition("; ")
-        yield Finding("driver", PROBLEM, f"{found.state}: {cause or advice}", advice)
+        yield Finding("driver", PROBLEM, f"{seen.name}: {seen.cause}", seen.remedy)
     elif found.retained and found.installed:
         versions = ", ".join(sorted({one for them in found.installed.values() for one in them}))
         message = f"{found.module} runs on retained libraries, since {versions} is installed"
@@ -52,25 +51,23 @@ def check_nouveau(_: Config) -> Iterator[Finding]:
 
 
 def check_nodes(config: Config) -> Iterator[Finding]:
-    if not (libraries := status.observe(config).libraries):
+    if not (driver_files := status.observe(config, read_only=True).files):
         return
-    host = nodes.Host(config, libraries.root)
-    known = inventory.cached(migs=False)
+    host = nodes.HostNodes(config, driver_files.root)
+    known = cache.read(migs=False)
     minors = [gpu.minor for gpu in (known.gpus if known else procfs.gpus())]
-    wanted = [("nvidiactl", "nvidia", 255)]
-    wanted += [(f"nvidia{minor}", "nvidia", minor) for minor in minors if minor is not None]
-    if host.has_driver("nvidia-uvm"):
-        wanted += [("nvidia-uvm", "nvidia-uvm", 0), ("nvidia-uvm-tools", "nvidia-uvm", 1)]
-    else:
+    control = discrete.control_nodes(host)
+    if not control["compute"]:
         yield Finding("nodes", WARNING, "nvidia-uvm is not loaded yet", "modprobe nvidia-uvm")
-    expected = [host.node(f"/dev/{name}", driver, minor) for name, driver, minor in wanted]
+    each_gpu = [discrete.gpu_node(host, minor) for minor in minors if minor is not None]
+    expected = [*control[""], *each_gpu, *control["compute"]]
     if missing := [node for node in expected if not node.source]:
-        paths = " ".join(node.path for node in missing)
+        names = " ".join(node.path for node in missing)
         making = [f"mknod -m {it.mode:o} {it.path} c {it.major} {it.minor}" for it in missing]
         is_mended = config.load_kmods and host.param("ModifyDeviceFiles", 1)
-        message = f"missing, or with the wrong numbers: {paths}"
+        message = f"missing, or with the wrong numbers: {names}"
         message += "; a GPU start by root makes them" if is_mended else ""
-        remedy = "; ".join([f"rm -f {paths}", *making])
+        remedy = "; ".join([f"rm -f {names}", *making])
         yield Finding("nodes", WARNING if is_mended else PROBLEM, message, remedy)
     else:
         yield Finding("nodes", OK, f"all {len(expected)} are there")
@@ -79,11 +76,10 @@ def check_nodes(config: Config) -> Iterator[Finding]:
 def check_nvml(config: Config, seconds: float) -> Iterator[Finding]:
     """A new answer goes on file, so that starts too learn of a GPU that was lost."""
     end = time.monotonic() + seconds
-    identity, migs = kernel.load_identity(), kernel.mig_identity()
     found = None
-    if libraries := state.observe(config).libraries:
+    if driver_files := state.observe(config).files:
         deadline = (end - time.monotonic()) * _NVML_SHARE
-        found = survey.ask(config, libraries, deadline, survey.nvml_user(config))
+        found = query.ask(config, driver_files, deadline, query.nvml_user(config))
     if found is None:
         yield Finding("nvml", UNKNOWN, "it is not asked until the driver is ready")
         return
@@ -91,8 +87,8 @@ def check_nvml(config: Config, seconds: float) -> Iterator[Finding]:
         message = f"it failed ({found.reason}); containers start from procfs"
         yield Finding("nvml", PROBLEM, message, HANG_REMEDY)
     else:
-        if places.writable(places.run_dir()):
-            survey.keep(found, identity, migs)
+        if paths.writable(paths.run_dir()):
+            cache.keep(found)
         is_slow = found.seconds >= _SLOW_SECONDS
         remedy = _PERSISTENCE_REMEDY if _not_persistent(found.gpus) else "see `dmesg` for Xids"
         message = f"it answered in {found.seconds:.2f} s"
@@ -116,7 +112,7 @@ def _gpus(gpus: Sequence[Gpu], from_nvml: bool) -> Iterator[Finding]:
     for gpu in gpus:
         if gpu.fault:
             remedy = f"`nvidia-smi --gpu-reset -i {gpu.bus_id or gpu.index}`, or else `reboot`"
-            yield Finding("gpus", PROBLEM, f"{label(gpu)} {gpu.fault}", remedy)
+            yield Finding("gpus", PROBLEM, f"{gpu.label()} {gpu.fault}", remedy)
     if not gpus:
         yield Finding("gpus", PROBLEM, "the driver has found no GPU", "lspci -k -d 10de:")
     elif not from_nvml:

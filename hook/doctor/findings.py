@@ -1,7 +1,5 @@
 """What a check reports."""
 
-from __future__ import annotations
-
 from hook.record import Record
 
 # A problem stops or harms GPU containers. "unknown" is for what this user may not look at.

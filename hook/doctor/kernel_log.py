@@ -1,7 +1,5 @@
 """What the driver has complained of in the kernel's log since it was loaded."""
 
-from __future__ import annotations
-
 import os
 import re
 import time

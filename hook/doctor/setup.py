@@ -1,18 +1,15 @@
 """Checks of what lies between an engine and the driver: cgroups, the runtime, the engines."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 
 import cgroups
-from hook import places
+from hook import programs
 from hook.config import Config
 from hook.doctor.findings import OK, PROBLEM, WARNING, Finding
-from hook.engines import daemons, host, ledger
+from hook.engines import daemons, install_record
 from hook.engines.base import Options, same_file
 from hook.engines.setup import ENGINES
-from hook.entry import shim
 from hook.errors import GpuhookError, describe
 
 
@@ -37,10 +34,9 @@ def check_cgroup(config: Config) -> Iterator[Finding]:
 
 def check_runtime(config: Config) -> Iterator[Finding]:
     try:
-        runtime = shim.find_runtime(config, [])
+        runtime = programs.find_runtime(config.runtimes)
     except GpuhookError as error:
-        cause, _, advice = error.args[0].partition("; ")
-        yield Finding("runtime", PROBLEM, cause, advice)
+        yield Finding("runtime", PROBLEM, error.cause, error.remedy)
         return
     result = daemons.run(runtime, "--version")
     if result.returncode:
@@ -49,18 +45,18 @@ def check_runtime(config: Config) -> Iterator[Finding]:
     else:
         version = result.stdout.partition("\n")[0]
         yield Finding("runtime", OK, f"{version}, at {runtime}")
-    name = places.HOOK_NAMES[0]
-    for path in places.find_programs(name)[:1]:
-        if not same_file(path, host.target_of(name)):
+    name = programs.HOOK_NAMES[0]
+    for path in programs.find(name)[:1]:
+        if not same_file(path, programs.own(name)):
             message = f"`--gpus` runs {path}, which is not this gpuhook"
             yield Finding("runtime", WARNING, message, "gpuhook install")
 
 
 def check_engines(config: Config) -> Iterator[Finding]:
-    record = ledger.Ledger(ledger.default_directory())
-    options = Options(places.program("gpuhook-runtime"), settings=config)
+    record = install_record.InstallRecord(install_record.default_directory())
+    options = Options(programs.own("gpuhook-runtime"), settings=config)
     engines = [
-        make(record.parts.get(name, ledger.Installed()).config_file)
+        make(record.parts.get(name, install_record.Installed()).config_file)
         for name, make in ENGINES.items()
     ]
     found = [one for one in engines if one.name in record.installed or one.is_found()]
@@ -72,7 +68,7 @@ def check_engines(config: Config) -> Iterator[Finding]:
             status = WARNING if os.geteuid() else PROBLEM
             yield Finding("engines", status, f"{engine.name}: {describe(error)}", remedy)
             continue
-        part = record.parts.get(engine.name, ledger.Installed())
+        part = record.parts.get(engine.name, install_record.Installed())
         process = engine.process() if part.stale_process else None
         is_stale = process is not None and process.identity == part.stale_process
         if is_stale and part.is_leaving:

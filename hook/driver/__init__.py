@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import time
 
-from hook import log, places
-from hook.driver import inventory, state
-from hook.driver.inventory import Inventory
-from hook.driver.store import Libraries
+from hook import log
+from hook.driver import state
+from hook.driver.facts import Driver
+from hook.driver.gpus import cache
 from hook.errors import UnavailableError
-from hook.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,38 +17,40 @@ if TYPE_CHECKING:
     from hook.config import Config
 
 
-class Driver(Record):
-    libraries: Libraries
-    inventory: Inventory
-
-
-def ready_driver(config: Config, capabilities: Sequence[str] = (), migs: bool = True) -> Driver:
+def ready_driver(
+    config: Config, capabilities: Sequence[str] = (), migs: bool = True, read_only: bool = False
+) -> Driver:
     """The driver, after waiting up to `wait-seconds` for one that is on its way.
 
     `capabilities` decide which further modules must be loaded. Without `migs`, the inventory's
-    MIG devices may be out of date.
+    MIG devices may be out of date. `read_only` waits for nothing, loads nothing and keeps nothing.
     """
     deadline = time.monotonic() + config.wait_seconds
     while True:
-        current = state.observe(config, capabilities)
-        if current.name != state.READY:
-            current = await_ready(config, capabilities, deadline)
-        assert current.libraries
-        found = inventory.current(config, current.libraries, migs)
+        current = state.observe(config, capabilities, read_only)
+        if current.name != state.READY and not read_only:
+            current = _await_ready(config, capabilities, deadline)
+        if current.files is None:
+            raise UnavailableError(current.cause, current.remedy)
+        found = cache.read(migs)
+        if found is None or found.is_due():
+            from hook.driver.gpus import query
+
+            found = query.obtain(config, current.files, migs, found, read_only)
         if found is not None:
-            return Driver(current.libraries, found)
+            return Driver(current.files, found)
         if time.monotonic() > deadline:
-            raise UnavailableError("the driver changed while its GPUs were listed; try again")
+            raise UnavailableError("the driver changed while its GPUs were listed", "try again")
 
 
-def await_ready(config: Config, capabilities: Sequence[str], deadline: float) -> state.State:
+def _await_ready(config: Config, capabilities: Sequence[str], deadline: float) -> state.State:
     """Load what may be loaded, and wait for what is expected, until a time.monotonic() value."""
     from hook.driver import modprobe
 
     started = time.monotonic()
     current = state.observe(config, capabilities)
     tried: list[str] = []
-    while current.loadable and current.loadable not in tried and not places.is_dry_run():
+    while current.loadable and current.loadable not in tried:
         tried.append(current.loadable)
         modprobe.load(current.loadable)
         current = state.observe(config, capabilities)
@@ -64,10 +65,8 @@ def await_ready(config: Config, capabilities: Sequence[str], deadline: float) ->
                 uevents.wait(left)
                 current = state.observe(config, capabilities)
                 if current.loadable and current.loadable not in tried:
-                    return await_ready(config, capabilities, deadline)
+                    return _await_ready(config, capabilities, deadline)
         if current.is_transient:
             waited = time.monotonic() - started
-            raise UnavailableError(f"after {waited:.0f} s, {current.message}")
-    if current.name != state.READY:
-        raise UnavailableError(current.message)
+            raise UnavailableError(f"after {waited:.0f} s, {current.cause}", current.remedy)
     return current

@@ -1,17 +1,15 @@
 """Loading the host's own modules, as `load-kmods` allows."""
 
-from __future__ import annotations
-
 import subprocess
 
-from hook import log, places
+from hook import log, programs
 
 _TIMEOUT_SECONDS = 30
 
 
 def load(module: str) -> None:
     """A failure is only logged: the driver's state then says what is missing."""
-    for program in places.find_programs("modprobe")[:1]:
+    for program in programs.find("modprobe")[:1]:
         try:
             # -b: an administrator who blacklisted the module meant it.
             child = subprocess.Popen(
@@ -19,7 +17,7 @@ def load(module: str) -> None:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                env={"PATH": places.FALLBACK_PATH},
+                env={"PATH": programs.FALLBACK_PATH},
                 cwd="/",
             )
             outcome = f"exited with {child.wait(_TIMEOUT_SECONDS)}"

@@ -1,15 +1,13 @@
-"""The driver's device nodes and sockets on the host."""
+"""The driver's device nodes on the host: finding them, and making those that are missing."""
 
 from __future__ import annotations
 
 import os
 import stat
 
-from hook import files, places
+from hook import files, paths
 from hook.driver import kernel
 from hook.errors import UnavailableError
-from hook.image.confined import Root
-from hook.linux import descriptors
 from hook.record import Record
 
 TYPE_CHECKING = False
@@ -19,7 +17,6 @@ if TYPE_CHECKING:
     from hook.config import Config
 
 _GPU_MAJOR = 195
-_MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
 
 
 class Node(Record):
@@ -37,11 +34,10 @@ class Node(Record):
     is_spare: bool = False
 
 
-class Host:
-    """Answers the plan's questions about this host, and changes nothing."""
+class HostNodes:
+    """Looks nodes up, and changes nothing."""
 
     def __init__(self, config: Config, driver_root: str) -> None:
-        self._driver_root = driver_root
         roots = [config.dev_root] if config.dev_root else ["/", driver_root]
         self._dev_roots = [root.rstrip("/") for root in dict.fromkeys(roots)]
         self._majors = {"nvidia": _GPU_MAJOR, **kernel.majors()}
@@ -50,19 +46,15 @@ class Host:
     def has_driver(self, name: str) -> bool:
         return name in self._majors
 
-    def can_load(self, module: str) -> bool:
-        """Whether it is not loaded, and is the host's: a driver container loads its own."""
-        return self._driver_root == "/" and not kernel.init_state(module)
-
     def node(self, path: str, driver: str, minor: int, mode: int | None = None) -> Node:
         """The kernel gives the numbers. The host's node, if it agrees, gives owner and mode."""
         if driver not in self._majors:
             raise UnavailableError(
-                f"{path} cannot be made, since /proc/devices has no {driver}; "
-                "check that this driver has that feature, and that its module is loaded"
+                f"{path} cannot be made, since /proc/devices has no {driver}",
+                "check that this driver has that feature, and that its module is loaded",
             )
         numbers = self._majors[driver], minor
-        for found in self._existing(path):
+        for found in self.existing(path):
             if (found.major, found.minor) == numbers:
                 return found
         if mode is not None:
@@ -76,64 +68,16 @@ class Host:
         value = self._params.get(name, "")
         return int(value) if value.isdecimal() else default
 
-    def capability_node(self, name: str) -> Node:
-        """The node that guards an entry of the driver's `capabilities` tree."""
-        path = f"{kernel.PROC}/capabilities/{name}"
-        fields = kernel.parse_fields(files.read_text(path))
-        minor, mode = fields.get("DeviceFileMinor", ""), fields.get("DeviceFileMode", "")
-        if not minor.isdecimal() or not mode.isdecimal():
-            raise UnavailableError(f"{path} is missing; see `nvidia-smi -L` for the MIG devices")
-        return self._cap_node(int(minor), int(mode))
-
-    def possible_mig_nodes(self, gpu_minors: Sequence[int | None]) -> list[Node]:
-        """The node of every instance that these GPUs could ever have."""
-        prefixes = tuple(f"gpu{minor}/" for minor in gpu_minors)
-        lines = files.read_text(_MIG_MINORS).split("\n")
-        minors = [line.rpartition(" ")[2] for line in lines if line.startswith(prefixes)]
-        return [
-            self._cap_node(int(minor), 0o444).replace(is_spare=True)
-            for minor in filter(str.isdecimal, minors)
-        ]
-
-    def _cap_node(self, minor: int, mode: int) -> Node:
-        return self.node(f"/dev/nvidia-caps/nvidia-cap{minor}", "nvidia-caps", minor, mode)
-
     def nodes_named(self, prefix: str) -> list[Node]:
         """The host's nodes whose path starts with `prefix`."""
         directory, start = os.path.split(prefix)
         names = {
             name for root in self._dev_roots for name in files.list_directory(root + directory)
         }
-        paths = [f"{directory}/{name}" for name in sorted(names) if name.startswith(start)]
-        return [node for path in paths for node in self._existing(path)[:1]]
+        named = [f"{directory}/{name}" for name in sorted(names) if name.startswith(start)]
+        return [node for path in named for node in self.existing(path)[:1]]
 
-    def drm_nodes(self, bus_id: str) -> list[Node]:
-        names = files.list_directory(f"{kernel.PCI_DEVICES}/{bus_id}/drm")
-        paths = [f"/dev/dri/{name}" for name in names if name.startswith(("card", "renderD"))]
-        return [node for path in paths for node in self._existing(path)[:1]]
-
-    def mig_instances(self, minor: int) -> list[tuple[int, int]]:
-        return kernel.mig_instances(minor)
-
-    def is_off_the_bus(self, bus_id: str) -> bool:
-        return kernel.is_off_the_bus(bus_id)
-
-    def find(self, path: str, kind: int) -> str:
-        """The real path of a socket, file or directory (`kind` is S_IF*), or ""."""
-        for root_path in dict.fromkeys((self._driver_root, "/")):
-            try:
-                with Root(root_path) as root, root.open(path) as fd:
-                    real = descriptors.path_of(fd)
-                    # Anyone may make /tmp/nvidia-mps, as a link to anything.
-                    if path.startswith("/tmp/") and real != root.host_path("/tmp") + path[4:]:
-                        continue
-                    if stat.S_IFMT(os.fstat(fd).st_mode) == kind:
-                        return real
-            except OSError:
-                continue
-        return ""
-
-    def _existing(self, path: str) -> list[Node]:
+    def existing(self, path: str) -> list[Node]:
         found = []
         for root in self._dev_roots:
             try:
@@ -149,30 +93,22 @@ class Host:
 
 def make_node(node: Node, parent: int, name: str) -> None:
     """Put `node` in the place of whatever is there, in one step."""
-    temporary = f".gpuhook-{os.urandom(6).hex()}"
-    with files.Umask():
-        os.mknod(
-            temporary, stat.S_IFCHR | node.mode, os.makedev(node.major, node.minor), dir_fd=parent
-        )
-    try:
+    with files.Replacement(name, parent) as draft, files.Umask():
+        os.mknod(draft, stat.S_IFCHR | node.mode, os.makedev(node.major, node.minor), dir_fd=parent)
         if node.uid or node.gid:
-            os.chown(temporary, node.uid, node.gid, dir_fd=parent, follow_symlinks=False)
-        os.rename(temporary, name, src_dir_fd=parent, dst_dir_fd=parent)
-    except OSError:
-        os.unlink(temporary, dir_fd=parent)
-        raise
+            os.chown(draft, node.uid, node.gid, dir_fd=parent, follow_symlinks=False)
 
 
 def create_missing(nodes: Sequence[Node], config: Config) -> list[Node]:
     """Make the nodes that the host lacks, as nvidia-modprobe would. User namespaces need them."""
-    if not config.load_kmods or places.is_rootless() or places.is_dry_run():
+    if not config.load_kmods or paths.is_rootless():
         return list(nodes)
     for module in (node.module for node in nodes if node.module):
         from hook.driver import modprobe
 
         modprobe.load(module)
     missing = [node for node in nodes if node.source != node.path]
-    if not missing or not Host(config, "/").param("ModifyDeviceFiles", 1):
+    if not missing or not HostNodes(config, "/").param("ModifyDeviceFiles", 1):
         return list(nodes)
     made = set()
     for node in missing:

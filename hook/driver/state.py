@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-import time
 
-from hook import files, places
-from hook.driver import kernel, store
-from hook.driver.store import Libraries
+from hook import paths
+from hook.driver import gate, kernel, platforms, store
+from hook.driver.store import manifest
+from hook.driver.store.manifest import DriverFiles
+from hook.errors import UnavailableError
 from hook.record import Record
 
 TYPE_CHECKING = False
@@ -24,138 +25,112 @@ MISMATCHED = "mismatched"
 # Ready, but with a faulty GPU or without NVML. Only the inventory can tell.
 DEGRADED = "degraded"
 
-# Whoever unloads the driver holds this lock, and new GPU starts wait meanwhile.
-CHANGE_LOCK = f"{places.SYSTEM_RUN_DIR}/driver-change.lock"
-# Touched when a driver is about to be installed, so that starts wait for it.
-EXPECTED_MARK = f"{places.SYSTEM_RUN_DIR}/driver-expected"
-EXPECTED_FOR_SECONDS = 1800
-_PLATFORMS = {"WSL2": ("/dev/dxg",), "Tegra": ("/etc/nv_tegra_release", "/dev/nvhost-ctrl")}
-
 
 class State(Record):
     name: str
-    message: str
+    cause: str
+    remedy: str = ""
     # Of the loaded module.
     version: str = ""
-    libraries: Libraries | None = None
+    files: DriverFiles | None = None
     # Whether waiting may help.
     is_transient: bool = False
     # The module that we may load to help.
     loadable: str = ""
 
+    @property
+    def message(self) -> str:
+        return UnavailableError(self.cause, self.remedy).message
 
-def observe(config: Config, capabilities: Sequence[str] = ()) -> State:
-    """This stocks the store when it must, unless `places.change_nothing` was called."""
-    for platform, signs in _PLATFORMS.items():
-        if any(map(os.path.exists, signs)):
-            return State(ABSENT, f"gpuhook does not support {platform}; use NVIDIA's toolkit here")
+
+def observe(config: Config, capabilities: Sequence[str] = (), read_only: bool = False) -> State:
+    """This stocks the store when it must, unless `read_only`."""
+    if platform := platforms.unsupported():
+        return State(ABSENT, f"gpuhook does not support {platform}", "use NVIDIA's toolkit here")
     module, version = kernel.init_state(), kernel.module_version()
-    if module == "going" or is_changing():
-        advice = "start the container when the new one is loaded"
-        return State(UNLOADING, f"the driver is being unloaded; {advice}", version, None, True)
+    if module == "going" or gate.is_changing():
+        remedy = "start the container when the new one is loaded"
+        return State(UNLOADING, "the driver is being unloaded", remedy, version, None, True)
     if module == "coming" or (module and not version):
-        advice = "see `dmesg` if it stays so"
-        return State(LOADING, f"the nvidia module is still loading; {advice}", version, None, True)
+        remedy = "see `dmesg` if it stays so"
+        return State(LOADING, "the nvidia module is still loading", remedy, version, None, True)
     if not module:
         return _absent(config)
-    libraries = store.find(config, version)
-    if libraries is None:
+    driver_files = store.find(config, version, read_only)
+    if driver_files is None:
         return _without_libraries(config, version)
-    if "compute" in capabilities and libraries.root != "/" and not libraries.source_of("libcuda"):
-        return _unfilled(version, libraries.root, f" (it has no libcuda.so.{version})")
+    if (
+        "compute" in capabilities
+        and driver_files.root != "/"
+        and not driver_files.source_of("libcuda")
+    ):
+        return _unfilled(version, driver_files.root, f" (it has no libcuda.so.{version})")
     if "compute" in capabilities and "nvidia-uvm" not in kernel.majors():
-        return _without_uvm(config, libraries)
-    return State(READY, f"driver {version} is ready", version, libraries)
-
-
-def is_changing() -> bool:
-    try:
-        fd = files.Descriptor(os.open(CHANGE_LOCK, os.O_RDONLY))
-    except OSError:
-        return False
-    import fcntl
-
-    with fd:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
-
-
-def _is_expected() -> bool:
-    try:
-        return abs(time.time() - os.stat(EXPECTED_MARK).st_mtime) < EXPECTED_FOR_SECONDS
-    except OSError:
-        return False
-
-
-def expect_no_longer() -> None:
-    """For when a start has found the driver: its next absence is no cause to wait."""
-    if not is_changing() and kernel.init_state() == "live":
-        files.remove(EXPECTED_MARK)
+        return _without_uvm(config, driver_files)
+    return State(READY, f"driver {version} is ready", "", version, driver_files)
 
 
 def _container_root(config: Config) -> str:
     """The driver root that a driver container fills, if this host has one."""
-    root = store.roots(config)[-1]
+    root = manifest.roots(config)[-1]
     return root if root != "/" and (config.root or os.path.isdir(root)) else ""
 
 
 def _may_load(config: Config) -> bool:
-    return config.load_kmods and not places.is_rootless()
+    return config.load_kmods and not paths.is_rootless()
 
 
 def _absent(config: Config) -> State:
-    from hook.driver import discovery
+    from hook.driver.store import search
 
-    problem = "there is no NVIDIA driver: the nvidia module is not loaded"
-    installed = [] if config.root not in ("", "/") else discovery.installed_versions("/", config)
+    cause = "there is no NVIDIA driver: the nvidia module is not loaded"
+    installed = [] if config.root not in ("", "/") else search.installed_versions("/", config)
     root = _container_root(config)
-    if _is_expected() or (root and not installed):
-        advice = f"check the driver container, which should fill {root}" if root else "load it"
-        return State(ABSENT, f"{problem}; {advice}", is_transient=True)
+    if gate.is_expected() or (root and not installed):
+        remedy = f"check the driver container, which should fill {root}" if root else "load it"
+        return State(ABSENT, cause, remedy, is_transient=True)
     if installed:
-        advice = f"{installed[-1]} is installed, so run `modprobe nvidia` and see `dmesg`"
-        return State(ABSENT, f"{problem}; {advice}", loadable="nvidia" * _may_load(config))
-    return State(ABSENT, f"{problem}; install the driver, or ask for no GPU")
+        remedy = f"{installed[-1]} is installed, so run `modprobe nvidia` and see `dmesg`"
+        return State(ABSENT, cause, remedy, loadable="nvidia" * _may_load(config))
+    return State(ABSENT, cause, "install the driver, or ask for no GPU")
 
 
 def _without_libraries(config: Config, version: str) -> State:
-    from hook.driver import discovery
+    from hook.driver.store import search
 
-    found = {root: discovery.installed_versions(root, config) for root in store.roots(config)}
+    found = {root: search.installed_versions(root, config) for root in manifest.roots(config)}
     root = _container_root(config)
     others = sorted({other for versions in found.values() for other in versions} - {version})
-    if (root and not found[root]) or _is_expected():
+    if (root and not found[root]) or gate.is_expected():
         detail = f" (the libraries found are {', '.join(others)})" if others else ""
-        return _unfilled(version, root or store.roots(config)[-1], detail)
+        return _unfilled(version, root or manifest.roots(config)[-1], detail)
     if others:
-        message = (
+        cause = (
             f"driver/library version mismatch: the loaded module is {version}, but the libraries "
-            f"are {', '.join(others)}; reboot or reload the module, or reinstall {version}"
+            f"are {', '.join(others)}"
         )
+        remedy = f"reboot or reload the module, or reinstall {version}"
     else:
-        message = (
-            f"module {version} is loaded, but libnvidia-ml.so.{version} is missing under "
-            f"{config.root or '/'}; install the driver's libraries, or set `root` to where they are"
-        )
-    return State(MISMATCHED, message, version)
+        root = config.root or "/"
+        cause = f"module {version} is loaded, but libnvidia-ml.so.{version} is missing under {root}"
+        remedy = "install the driver's libraries, or set `root` to where they are"
+    return State(MISMATCHED, cause, remedy, version)
 
 
 def _unfilled(version: str, root: str, detail: str) -> State:
-    problem = f"module {version} is loaded, but the driver root {root} is not filled yet{detail}"
-    advice = "check the driver container, or reboot if there is none"
-    return State(LOADING, f"{problem}; {advice}", version, None, True)
+    cause = f"module {version} is loaded, but the driver root {root} is not filled yet{detail}"
+    remedy = "check the driver container, or reboot if there is none"
+    return State(LOADING, cause, remedy, version, None, True)
 
 
-def _without_uvm(config: Config, libraries: Libraries) -> State:
+def _without_uvm(config: Config, driver_files: DriverFiles) -> State:
     """Many hosts load nvidia-uvm only when the first CUDA program asks, which no container can."""
-    on_host = libraries.root == "/"
+    on_host = driver_files.root == "/"
     return State(
         LOADING,
-        "the nvidia-uvm module, which CUDA needs, is not loaded; run `modprobe nvidia-uvm`",
-        libraries.version,
+        "the nvidia-uvm module, which CUDA needs, is not loaded",
+        "run `modprobe nvidia-uvm`",
+        driver_files.version,
         is_transient=not on_host or kernel.init_state("nvidia_uvm") == "coming",
         loadable="nvidia-uvm" * (on_host and _may_load(config)),
     )

@@ -1,15 +1,14 @@
 """The driver's state for people, from what is known already: NVML is not asked."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 
 from hook import files
 from hook.config import Config
-from hook.driver import discovery, inventory, kernel, manager, state, store
+from hook.driver import kernel, origin, state
+from hook.driver.gpus import cache, inventory
 from hook.driver.state import State
-from hook.plan.selection import label
+from hook.driver.store import manifest, search
 from hook.record import Record
 
 
@@ -33,40 +32,39 @@ class Status(Record):
         return self.state in (state.READY, state.DEGRADED)
 
 
-def observe(config: Config) -> State:
+def observe(config: Config, read_only: bool = False) -> State:
     """As a CUDA container would find it. A missing nvidia-uvm is one that a start loads."""
-    current = state.observe(config, ["compute"])
+    current = state.observe(config, ["compute"], read_only)
     if current.name == state.LOADING and not current.is_transient and config.load_kmods:
-        return state.observe(config)
+        return state.observe(config, (), read_only)
     return current
 
 
-def current(config: Config) -> Status:
-    seen = observe(config)
-    name, message, libraries = seen.name, seen.message, seen.libraries
-    known = inventory.cached(migs=False) if libraries else None
-    if libraries and (faults := faults_of(known)):
+def of(seen: State, config: Config) -> Status:
+    name, message, driver_files = seen.name, seen.message, seen.files
+    known = cache.read(migs=False) if driver_files else None
+    if driver_files and (faults := faults_of(known)):
         name, message = state.DEGRADED, f"{'; '.join(faults)}; run `gpuhook doctor`"
-    elif libraries and not libraries.is_installed:
+    elif driver_files and not driver_files.is_installed:
         message += ", on the libraries that the store has retained"
-    roots = {root: discovery.installed_versions(root, config) for root in store.roots(config)}
+    roots = {root: search.installed_versions(root, config) for root in manifest.roots(config)}
     return Status(
         name,
         message,
         seen.version or None,
-        (libraries and libraries.cuda) or None,
+        (driver_files and driver_files.cuda) or None,
         {root: versions for root, versions in roots.items() if versions},
-        _stored(config),
-        manager.of(config, seen.version) if seen.version else None,
-        libraries.root if libraries else None,
-        bool(libraries and not libraries.is_installed),
+        [*filter(kernel.is_version, files.list_directory(config.store))],
+        origin.of(config, seen.version) if seen.version else None,
+        driver_files.root if driver_files else None,
+        bool(driver_files and not driver_files.is_installed),
         known.source if known else None,
     )
 
 
 def faults_of(known: inventory.Inventory | None) -> list[str]:
-    faults = {gpu.bus_id or label(gpu): gpu for gpu in (known.gpus if known else ()) if gpu.fault}
-    lines = [f"{label(gpu)} {gpu.fault}" for gpu in faults.values()]
+    faults = {gpu.bus_id or gpu.label(): gpu for gpu in (known.gpus if known else ()) if gpu.fault}
+    lines = [f"{gpu.label()} {gpu.fault}" for gpu in faults.values()]
     lines += [
         f"the GPU at {bus_id} is lost (it has fallen off the bus)"
         for bus_id in kernel.bus_ids()
@@ -77,17 +75,16 @@ def faults_of(known: inventory.Inventory | None) -> list[str]:
     return lines
 
 
-def wait(config: Config, timeout: float | None) -> None:
+def wait(config: Config, timeout: float | None) -> State:
     """Until the driver is ready or the time is up. Unlike a start, it waits in every state."""
-    if observe(config).name == state.READY:
-        return
+    if (seen := observe(config)).name == state.READY:
+        return seen
     from hook.driver.uevents import Uevents
 
     end = time.monotonic() + (float("inf") if timeout is None else timeout)
     with Uevents() as uevents:
-        while observe(config).name != state.READY and (left := end - time.monotonic()) > 0:
+        while (seen := observe(config)).name != state.READY and (
+            left := end - time.monotonic()
+        ) > 0:
             uevents.wait(left)
-
-
-def _stored(config: Config) -> list[str]:
-    return [*filter(kernel.is_version, files.list_directory(config.store))] if config.store else []
+    return seen

@@ -6,14 +6,14 @@ import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 
-from hook import places
+from hook import programs
 from hook.config import Config
 from hook.engines import daemons
 from hook.engines.daemons import Process
 from hook.engines.disk import Content
 from hook.engines.edit.document import Document, Syntax
 from hook.engines.edit.undo import Runtimes
-from hook.engines.ledger import Kind
+from hook.engines.install_record import Kind
 
 NO_ANSWER = "it does not answer"
 # Restarting these stops no container.
@@ -63,7 +63,7 @@ class Engine:
         self.notes: list[str] = []
 
     def is_found(self) -> bool:
-        return any(map(places.find_programs, self.programs)) or self.process() is not None
+        return any(map(programs.find, self.programs)) or self.process() is not None
 
     def plan(self, options: Options) -> list[Edit]:
         raise NotImplementedError
@@ -90,7 +90,7 @@ class Engine:
         """
         return ""
 
-    def stepping_stone(self, process: Process) -> Edit | None:
+    def interim_edit(self, process: Process) -> Edit | None:
         """What a file has to hold during a reload, where its content on disk will not do."""
         return None
 
@@ -118,6 +118,27 @@ class Engine:
     def _is_at_stake(self, unit: str) -> bool:
         state = daemons.unit_properties(unit, "ActiveState").get("ActiveState")
         return unit not in _HARMLESS_UNITS and state not in ("inactive", "failed")
+
+
+class Daemon(Engine):
+    """An engine whose process names its configuration file."""
+
+    default_file = ""
+    file_flags: tuple[str, ...] = ()
+
+    def __init__(self, config_file: str = "") -> None:
+        super().__init__(config_file)
+        process = self.process()
+        self.config_file = config_file or (self.file_of(process) if process else self.default_file)
+
+    def file_of(self, process: Process) -> str:
+        return process.path_flag(*self.file_flags, default=self.default_file)
+
+    def process(self) -> Process | None:
+        return next(filter(self._is_meant, daemons.processes(*self.programs)), None)
+
+    def _is_meant(self, process: Process) -> bool:
+        return not self.config_file or same_file(self.file_of(process), self.config_file)
 
 
 def same_file(one: str, other: str) -> bool:

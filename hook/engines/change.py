@@ -1,18 +1,15 @@
 """What an install or an uninstall is to do to one engine's files, given the install record."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from hook import places
 from hook.engines import disk
 from hook.engines.base import Edit, Engine, Options
 from hook.engines.disk import Content, Link
 from hook.engines.edit.document import Document
 from hook.engines.edit.undo import undo, undo_default
-from hook.engines.ledger import Entry, Installed, Ledger
+from hook.engines.install_record import Entry, Installed, InstallRecord
 
 State = Literal["unchanged", "planned", "written", "reloaded", "restarted", "restart-needed"]
 
@@ -28,14 +25,12 @@ class Change:
     holds_default: bool = False
     state: State = "planned"
     # The contents of files of ours that someone had edited, and that go.
-    keepsakes: dict[str, bytes] = field(default_factory=dict)
+    backups: dict[str, bytes] = field(default_factory=dict)
 
 
-def plan_install(engine: Engine, options: Options, ledger: Ledger) -> Change:
-    installed = ledger.parts.get(engine.name, Installed())
+def plan_install(engine: Engine, options: Options, record: InstallRecord) -> Change:
+    installed = record.parts.get(engine.name, Installed())
     entries = dict(installed.entries)
-    for path, entry in entries.items():
-        _sweep(path, entry)
     planned = engine.plan(options)
     if options.restore_default and installed.holds_default:
         planned = _with_earlier_default(engine, planned, entries)
@@ -60,11 +55,10 @@ def plan_install(engine: Engine, options: Options, ledger: Ledger) -> Change:
     return Change(engine, edits, entries, options, options.set_as_default or keeps_default)
 
 
-def plan_uninstall(engine: Engine, ledger: Ledger) -> Change:
-    entries = dict(ledger.parts[engine.name].entries)
+def plan_uninstall(engine: Engine, record: InstallRecord) -> Change:
+    entries = dict(record.parts[engine.name].entries)
     change = Change(engine, [], entries, None)
     for path, entry in entries.items():
-        _sweep(path, entry)
         before = disk.read(path, entry.kind == "link")
         after = _without_our_part(path, before, entry)
         if before == after:
@@ -74,7 +68,7 @@ def plan_uninstall(engine: Engine, ledger: Ledger) -> Change:
             # From here on, the file as it is now counts as "the result, and our part".
             entries[path] = replace(entry, original=after, written=(before,))
             if _is_all_ours(entry):
-                change.keepsakes[path] = before
+                change.backups[path] = before
     # Links to a file go before it does.
     change.edits.reverse()
     return change
@@ -104,11 +98,6 @@ def _documents(path: str, entry: Entry, *contents: Content) -> Iterator[Document
     for content in contents:
         assert not isinstance(content, Link)
         yield Document(path, content, "json" if entry.kind == "json" else "toml")
-
-
-def _sweep(path: str, entry: Entry) -> None:
-    if not places.is_dry_run():
-        disk.sweep(path, entry.kind == "link")
 
 
 def _is_all_ours(entry: Entry) -> bool:

@@ -1,7 +1,5 @@
 """containerd: a runtime for its CRI plugin, in config versions 1 to 4. It has no reload."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re
@@ -9,16 +7,15 @@ import tomllib
 from functools import cached_property, reduce
 from typing import Any
 
-from hook import places
-from hook.engines import daemons, disk, wrapped
-from hook.engines.base import NO_ANSWER, Edit, Engine, Options, Reader, same_file
+from hook import programs
+from hook.engines import daemons, disk, shim_runtime
+from hook.engines.base import NO_ANSWER, Daemon, Edit, Options, Reader, same_file
 from hook.engines.daemons import Process
 from hook.engines.docker import Docker
 from hook.engines.edit import Key, Table, lookup
 from hook.engines.edit.document import Document
 from hook.engines.edit.undo import Runtimes
 
-DEFAULT_FILE = "/etc/containerd/config.toml"
 DEFAULT_SOCKET = "/run/containerd/containerd.sock"
 RUNC_TYPE = "io.containerd.runc.v2"
 CRI_PLUGINS = {
@@ -150,27 +147,23 @@ def _merge(base: Any, over: Any) -> Any:
     return {**base, **{name: _merge(base.get(name), value) for name, value in over.items()}}
 
 
-class Containerd(Engine):
+class Containerd(Daemon):
     name = "containerd"
     programs = ("containerd",)
+    default_file, file_flags = "/etc/containerd/config.toml", ("--config", "-config", "-c")
 
     def __init__(self, config_file: str = "", program: str = "") -> None:
         super().__init__(config_file)
         process = self.process()
-        self.config_file = config_file or (_file_of(process) if process else DEFAULT_FILE)
-        found = [process.program] if process else places.find_programs("containerd")
+        found = [process.program] if process else programs.find("containerd")
         self.program = program or [*found, "containerd"][0]
 
-    def process(self) -> Process | None:
-        for process in daemons.processes("containerd"):
-            path = _file_of(process)
-            if self.config_file:
-                is_meant = same_file(path, self.config_file)
-            else:
-                is_meant = not _GENERATED.search(f"{path} {process.program}")
-            if is_meant and not {"config", "oci-hook", "publish"} & {*process.args}:
-                return process
-        return None
+    def _is_meant(self, process: Process) -> bool:
+        if not self.config_file and _GENERATED.search(f"{self.file_of(process)} {process.program}"):
+            return False
+        return super()._is_meant(process) and not {"config", "oci-hook", "publish"} & {
+            *process.args
+        }
 
     def is_found(self) -> bool:
         """The one that Docker's packages bring has no CRI plugin, and so nothing to configure."""
@@ -180,7 +173,7 @@ class Containerd(Engine):
         if self._is_cri_disabled():
             self.notes.append("its CRI plugin is disabled, and only that plugin uses the runtime")
         edit, runtime = configure(self._load(disk.read_document), options, self._major, self.notes)
-        return [edit, *wrapped.agree(options, runtime, self.notes)]
+        return [edit, *shim_runtime.agree(options, runtime, self.notes)]
 
     def runtime_files(self, read: Reader) -> list[tuple[Document, Runtimes]]:
         documents = self._load(read)
@@ -202,7 +195,7 @@ class Containerd(Engine):
 
     def faults(self, process: Process) -> set[str]:
         beside = f"{os.path.dirname(self.program)}/ctr"
-        clients = places.find_programs(beside) or places.find_programs("ctr")
+        clients = programs.find(beside) or programs.find("ctr")
         if not clients:
             return set()
         address = disk.read_document(self.config_file, "toml").get(("grpc", "address"), str)
@@ -230,7 +223,7 @@ class Containerd(Engine):
 
     def _dump(self) -> tuple[Table, str]:
         """The configuration as containerd understands it, or else why it does not."""
-        if not places.find_programs(self.program):
+        if not programs.find(self.program):
             return {}, ""
         path = self.config_file if os.path.exists(self.config_file) else os.devnull
         dump = daemons.run(self.program, "--config", path, "config", "dump")
@@ -248,7 +241,3 @@ class Containerd(Engine):
     def _major(self) -> int | None:
         version = re.search(r" v?(\d+)\.\d+", daemons.run(self.program, "--version").stdout)
         return int(version[1]) if version else None
-
-
-def _file_of(process: Process) -> str:
-    return process.path_flag("--config", "-config", "-c", default=DEFAULT_FILE)

@@ -1,12 +1,10 @@
 """CRI-O: a runtime handler in a drop-in file. A reload would skip its search for conmon."""
 
-from __future__ import annotations
-
 import os
 
-from hook import places
-from hook.engines import daemons, disk, wrapped
-from hook.engines.base import NO_ANSWER, Edit, Engine, Options, Reader, same_file
+from hook import programs
+from hook.engines import daemons, disk, shim_runtime
+from hook.engines.base import NO_ANSWER, Daemon, Edit, Options, Reader
 from hook.engines.daemons import Process
 from hook.engines.edit import Table, lookup
 from hook.engines.edit.document import Document
@@ -56,49 +54,44 @@ def configure(earlier: list[Document], drop_in: Document, options: Options) -> s
 def shims_in_use() -> list[str]:
     """The shim of each running container that has one, as its monitor was told."""
     monitors = daemons.processes("conmon", "conmonrs")
-    programs = [path for monitor in monitors for path in monitor.flags("-r", "--runtime")]
-    return [path for path in programs if places.has_shim_name(path)]
+    runtimes = [path for monitor in monitors for path in monitor.flags("-r", "--runtime")]
+    return [path for path in runtimes if programs.has_shim_name(path)]
 
 
-class Crio(Engine):
+class Crio(Daemon):
     name = "crio"
     programs = ("crio",)
+    default_file, file_flags = DEFAULT_FILE, ("--config", "-c")
 
     def __init__(self, config_file: str = "", drop_in: str = "") -> None:
         super().__init__(config_file)
         process = self.process()
-        self.config_file = config_file or (_file_of(process) if process else DEFAULT_FILE)
         directory = f"{self.config_file}.d"
         if process:
             directory = process.path_flag("--config-dir", "-d", default=f"{DEFAULT_FILE}.d")
         self.drop_in = drop_in or f"{directory}/{DROP_IN_NAME}"
-
-    def process(self) -> Process | None:
-        for process in daemons.processes("crio"):
-            if not self.config_file or same_file(_file_of(process), self.config_file):
-                return process
-        return None
 
     def plan(self, options: Options) -> list[Edit]:
         earlier, later = self._other_files()
         drop_in = disk.read_document(self.drop_in, "toml")
         runtime = configure(earlier, drop_in, options)
         is_handback = options.restore_default and drop_in.get(RUNTIMES.default)
-        if is_handback and shims_in_use() and wrapped.differs(options, runtime):
+        if is_handback and shims_in_use() and shim_runtime.differs(options, runtime):
             raise ConfigError(
                 f"CRI-O would lose track of the containers that run through the shim, since its "
-                f"own default runtime is now {runtime}; stop them first"
+                f"own default runtime is now {runtime}",
+                "stop them first",
             )
         for document in later:
             if lookup(document.table, (*RUNTIMES.table, options.runtime_name)) or (
                 options.set_as_default and lookup(document.table, RUNTIMES.default)
             ):
                 raise ConfigError(
-                    f"{document.path} would override {self.drop_in}; give it an earlier name"
+                    f"{document.path} would override {self.drop_in}", "give it an earlier name"
                 )
         # CRI-O looks a running container's default handler up again after a restart.
         is_handover = options.set_as_default and self.process() is not None
-        agreed = wrapped.agree(options, runtime, self.notes, required=is_handover)
+        agreed = shim_runtime.agree(options, runtime, self.notes, required=is_handover)
         return [Edit.of(drop_in, RUNTIMES), *agreed]
 
     def runtime_files(self, read: Reader) -> list[tuple[Document, Runtimes]]:
@@ -137,7 +130,3 @@ class Crio(Engine):
             [read(path, "toml") for path in [self.config_file, *paths[:ours]]],
             [read(path, "toml") for path in paths[ours + 1 :]],
         )
-
-
-def _file_of(process: Process) -> str:
-    return process.path_flag("--config", "-c", default=DEFAULT_FILE)

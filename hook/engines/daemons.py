@@ -1,7 +1,5 @@
 """Finding a running engine, asking it questions, and restarting it through systemd."""
 
-from __future__ import annotations
-
 import http.client
 import json
 import os
@@ -12,8 +10,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from hook import files, places
+from hook import files, programs
 from hook.errors import GpuhookError
+from hook.linux.processes import pids, status
 
 ANSWER_SECONDS = 30
 RESTART_SECONDS = 180
@@ -50,7 +49,7 @@ class Process:
 
     def could_find(self, program: str) -> bool:
         """Whether a program of that name was on PATH when this process started."""
-        paths = places.find_programs(program)
+        paths = programs.find(program)
         return any(os.lstat(path).st_ctime < self.started_at for path in paths)
 
     def flags(self, *names: str) -> list[str]:
@@ -84,9 +83,8 @@ class Process:
 def processes(*names: str) -> Iterator[Process]:
     """This user's processes by name, oldest pid first. An engine inside a container is left out."""
     root = os.stat("/")
-    for pid in sorted(int(name) for name in files.list_directory("/proc") if name.isdigit()):
-        head, _, tail = files.read_text(f"/proc/{pid}/stat").rpartition(") ")
-        if head.partition("(")[2] not in names:
+    for pid in pids():
+        if not (found := status(pid)) or found.name not in names:
             continue
         try:
             is_ours = os.stat(f"/proc/{pid}").st_uid == os.geteuid()
@@ -95,7 +93,7 @@ def processes(*names: str) -> Iterator[Process]:
             continue
         if is_ours and is_here:
             args = files.read_text(f"/proc/{pid}/cmdline").rstrip("\0").split("\0")
-            yield Process(pid, tuple(args), int(tail.split()[19]))
+            yield Process(pid, tuple(args), found.started)
 
 
 def run(*command: str, seconds: float = ANSWER_SECONDS) -> subprocess.CompletedProcess[str]:
@@ -108,7 +106,7 @@ def run(*command: str, seconds: float = ANSWER_SECONDS) -> subprocess.CompletedP
             text=True,
             errors="replace",
             timeout=seconds,
-            env={**os.environ, "PATH": ":".join(places.search_path()), "LC_ALL": "C"},
+            env={**os.environ, "PATH": ":".join(programs.search_path()), "LC_ALL": "C"},
             check=False,
         )
     except subprocess.TimeoutExpired:

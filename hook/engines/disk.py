@@ -1,7 +1,5 @@
 """What is at a path, and putting something else there in one step."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat
@@ -25,12 +23,12 @@ Content = bytes | Link | None
 def read_file(path: str) -> bytes | None:
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
-            raise ConfigError(f"{path} is not a regular file; name the configuration file itself")
+            raise ConfigError(f"{path} is not a regular file", "name the configuration file itself")
         return files.read(path, SIZE_LIMIT)
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}; mend that first") from None
+        raise ConfigError(f"cannot read {path}: {error.strerror}", "mend that first") from None
 
 
 def read_document(path: str, syntax: Syntax) -> Document:
@@ -49,26 +47,24 @@ def read(path: str, is_link: bool) -> Content:
 def write(path: str, content: Content, is_link: bool, mode: int = 0o644) -> None:
     """Durable, and a file keeps its mode, owner and attributes, such as its SELinux label."""
     target = path if is_link else os.path.realpath(path)
-    draft = _draft_of(target)
     try:
-        files.remove(draft)
         if content is None:
+            sweep(path, is_link)
             if not os.path.lexists(target):
                 return
             os.unlink(target)
         else:
             files.make_directories(os.path.dirname(target))
-            if isinstance(content, Link):
-                os.symlink(content.target, draft)
-            else:
-                _write_like(draft, content, target, mode)
-            os.rename(draft, target)
+            with files.Replacement(target, draft=_draft_of(target)) as draft:
+                if isinstance(content, Link):
+                    os.symlink(content.target, draft)
+                else:
+                    _write_like(draft, content, target, mode)
         with files.Descriptor(os.open(os.path.dirname(target), os.O_DIRECTORY)) as directory:
             os.fsync(directory)
     except OSError as error:
-        files.remove(draft)
         advice = "run this as root" if os.geteuid() else "mend that and run this again"
-        raise ConfigError(f"cannot write {path}: {error.strerror}; {advice}") from None
+        raise ConfigError(f"cannot write {path}: {error.strerror}", advice) from None
 
 
 def sweep(path: str, is_link: bool) -> None:
@@ -94,7 +90,7 @@ def _draft_of(path: str) -> str:
 
 
 def _write_like(draft: str, data: bytes, model: str, mode: int) -> None:
-    with files.Descriptor(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)) as fd:
+    with files.create(draft, 0o600) as fd:
         files.write_all(fd, data)
         if os.path.exists(model):
             status = os.stat(model)

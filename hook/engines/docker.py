@@ -1,21 +1,18 @@
 """Docker: a runtime in daemon.json, which SIGHUP reloads."""
 
-from __future__ import annotations
-
 import os
 import signal
 from typing import Any
 
-from hook import places
+from hook import programs
 from hook.engines import daemons, disk
-from hook.engines.base import NO_ANSWER, Edit, Engine, Options, Reader, same_file
+from hook.engines.base import NO_ANSWER, Daemon, Edit, Options, Reader
 from hook.engines.daemons import EngineError, Process
 from hook.engines.edit import lookup
 from hook.engines.edit.document import Document
 from hook.engines.edit.undo import Runtimes
 from hook.errors import ConfigError
 
-DEFAULT_FILE = "/etc/docker/daemon.json"
 DEFAULT_SOCKET = "/var/run/docker.sock"
 RUNTIMES = Runtimes(("runtimes",), ("path",), ("default-runtime",))
 _FLAGS = {"runtimes": "--add-runtime", "default-runtime": "--default-runtime"}
@@ -35,21 +32,11 @@ def configure(document: Document, options: Options) -> None:
         document.put(_CDI, True)
 
 
-class Docker(Engine):
+class Docker(Daemon):
     name = "docker"
     programs = ("dockerd",)
     builtin_default = "runc"
-
-    def __init__(self, config_file: str = "") -> None:
-        super().__init__(config_file)
-        process = self.process()
-        self.config_file = config_file or (_file_of(process) if process else DEFAULT_FILE)
-
-    def process(self) -> Process | None:
-        for process in daemons.processes("dockerd"):
-            if not self.config_file or same_file(_file_of(process), self.config_file):
-                return process
-        return None
+    default_file, file_flags = "/etc/docker/daemon.json", ("--config-file",)
 
     def plan(self, options: Options) -> list[Edit]:
         document = disk.read_document(self.config_file, "json")
@@ -61,7 +48,8 @@ class Docker(Engine):
                 if key in document.table and process.flags(flag):
                     raise ConfigError(
                         f"dockerd runs with {flag}, and would not start again with {key} in "
-                        f"{self.config_file} too; move the flag's value into that file"
+                        f"{self.config_file} too",
+                        "move the flag's value into that file",
                     )
             # For `--gpus`, dockerd looks for the hook only when it starts.
             self.must_restart = not had_cdi or not (had_runtime or process.could_find(_HOOK))
@@ -72,30 +60,30 @@ class Docker(Engine):
 
     def config_problem(self, options: Options | None) -> str:
         process = self.process()
-        programs = places.find_programs(process.program if process else "dockerd")
-        if not programs:
+        found = programs.find(process.program if process else "dockerd")
+        if not found:
             return ""
         # It judges the file and its flags together.
         flags = [*process.args[1:]] if process else []
         if os.path.exists(self.config_file):
             flags += ["--config-file", self.config_file]
-        result = daemons.run(programs[0], "--validate", *flags)
+        result = daemons.run(found[0], "--validate", *flags)
         # Before Docker 23 only a reload can tell.
         return "" if "unknown flag" in result.stderr else daemons.complaint(result)
 
-    def stepping_stone(self, process: Process) -> Edit | None:
+    def interim_edit(self, process: Process) -> Edit | None:
         """On a reload, a key that has gone from the file keeps its value."""
         info = self._info(process) or {}
-        stone = disk.read_document(self.config_file, "json")
+        interim = disk.read_document(self.config_file, "json")
         leftovers: dict[str, object] = {}
         if _added_paths(info.get("Runtimes") or {}):
             leftovers["runtimes"] = {}
         if info.get("DefaultRuntime") not in (None, "", self.builtin_default):
             leftovers["default-runtime"] = self.builtin_default
         for key, neutral in leftovers.items():
-            if stone.get((key,)) is None and not process.flags(_FLAGS[key]):
-                stone.put((key,), neutral)
-        edit = Edit.of(stone, RUNTIMES)
+            if interim.get((key,)) is None and not process.flags(_FLAGS[key]):
+                interim.put((key,), neutral)
+        edit = Edit.of(interim, RUNTIMES)
         return edit if edit.before != edit.after else None
 
     def reload(self, process: Process) -> bool:
@@ -132,10 +120,6 @@ class Docker(Engine):
         if hosts and not named and not any(str(host).startswith("fd://") for host in hosts):
             return None
         return daemons.get_json([*named, ""][0] or DEFAULT_SOCKET, "/info")
-
-
-def _file_of(process: Process) -> str:
-    return process.path_flag("--config-file", default=DEFAULT_FILE)
 
 
 def _is_in_force(table: dict[str, Any], info: dict[str, Any] | None) -> bool:

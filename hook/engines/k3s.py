@@ -1,12 +1,10 @@
 """k3s: at each start it writes containerd's file anew, with a runtime for what is on its PATH."""
 
-from __future__ import annotations
-
 import os
 import re
 
-from hook import places
-from hook.engines import daemons, disk, host
+from hook import programs
+from hook.engines import daemons, disk
 from hook.engines.base import Edit, Engine, Options, same_file
 from hook.engines.daemons import Process
 
@@ -41,8 +39,8 @@ class K3s(Engine):
 
     def needs_restart(self) -> bool:
         """It also keeps NVIDIA's program, by its full path, after our link has hidden that."""
-        ours, process = host.target_of(_SHIM), self.process()
+        ours, process = programs.own(_SHIM), self.process()
         if not self._listed or not process or same_file(self._listed, ours):
             return self.must_restart
-        links = [path for path in places.find_programs(_SHIM) if same_file(path, ours)]
+        links = [path for path in programs.find(_SHIM) if same_file(path, ours)]
         return any(os.lstat(path).st_ctime >= process.started_at for path in links)

@@ -1,12 +1,10 @@
 """Podman: an entry in a hooks.d directory that it reads. It has no daemon to restart."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re
 
-from hook import places
+from hook import programs
 from hook.engines import daemons, disk
 from hook.engines.base import Edit, Engine, Options
 from hook.engines.edit import lookup
@@ -30,7 +28,7 @@ def hook_entry(document: Document, program: str, name: str = "gpuhook") -> Edit:
     document.put(("hook", "args"), [name, "prestart"])
     # With no env of its own, a hook could inherit one that is not the host's.
     if not document.get(("hook", "env"), list):
-        document.put(("hook", "env"), [f"PATH={places.FALLBACK_PATH}"])
+        document.put(("hook", "env"), [f"PATH={programs.FALLBACK_PATH}"])
     if is_new:
         document.put(("when", "always"), True)
         document.put(("stages",), ["prestart"])
@@ -56,7 +54,7 @@ class Podman(Engine):
         writable = [*filter(disk.is_writable, directories)]
         paths = _existing_entries(writable) or [f"{[*writable, LOCAL_DIRECTORY][0]}/{FILE_NAME}"]
         documents = [disk.read_document(path, "json") for path in paths]
-        return [*(hook_entry(document, places.program()) for document in documents), *edits]
+        return [*(hook_entry(document, programs.own()) for document in documents), *edits]
 
 
 class HooksFile(Podman):
@@ -74,7 +72,7 @@ class HooksFile(Podman):
 
 def _reported_directories() -> list[str]:
     """A build may have its own places for everything. Its help shows the setting in force."""
-    for program in places.find_programs("podman")[:1]:
+    for program in programs.find("podman")[:1]:
         usage = daemons.run(program, "--help").stdout
         if found := re.search(r"--hooks-dir .*\(default \[(/.*)\]\)", usage):
             return [os.path.normpath(directory) for directory in found[1].split(",")]
@@ -98,6 +96,6 @@ def _existing_entries(directories: list[str]) -> list[str]:
     for directory in directories:
         for path in sorted(glob.glob(f"{glob.escape(directory)}/*.json")):
             program = lookup(disk.read_document(path, "json").table, ("hook", "path"))
-            if os.path.basename(str(program)) in ("gpuhook", *places.HOOK_NAMES):
+            if os.path.basename(str(program)) in ("gpuhook", *programs.HOOK_NAMES):
                 found.append(path)
     return found

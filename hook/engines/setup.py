@@ -1,25 +1,23 @@
 """`install` and `uninstall` across engines: plan every change first, then make them in turn."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import os
 from collections.abc import Callable, Iterator, Sequence
 
-from hook import files, places
-from hook.engines import host, ledger
-from hook.engines.aftermath import require_working_engines
+from hook import files, programs
+from hook.engines import install_record, links_and_units
 from hook.engines.base import Engine, Options
 from hook.engines.change import Change, plan_install, plan_uninstall
 from hook.engines.containerd import Containerd
 from hook.engines.crio import Crio, shims_in_use
 from hook.engines.daemons import EngineError
 from hook.engines.docker import Docker
-from hook.engines.host import Host
+from hook.engines.install_record import InstallRecord
 from hook.engines.k3s import K3s
-from hook.engines.ledger import Ledger
+from hook.engines.links_and_units import LinksAndUnits
 from hook.engines.podman import Podman
+from hook.engines.preflight import require_working_engines
 from hook.engines.transaction import Restart, Transaction
 from hook.errors import GpuhookError, InputError
 
@@ -31,23 +29,23 @@ ENGINES: dict[str, Callable[[str], Engine]] = {
 
 
 @contextlib.contextmanager
-def opened_ledger() -> Iterator[Ledger]:
+def locked_record(dry_run: bool = False) -> Iterator[InstallRecord]:
     """One run at a time: a second waits for the first."""
-    directory = ledger.default_directory()
-    if places.is_dry_run():
-        yield Ledger(directory)
+    directory = install_record.default_directory()
+    if dry_run:
+        yield InstallRecord(directory)
         return
     files.make_directories(directory)
     with files.lock(f"{directory}/install.lock"):
-        yield Ledger(directory)
+        yield InstallRecord(directory)
 
 
 def require_root(command: str) -> None:
-    if os.geteuid() != 0 and not places.is_dry_run():
-        raise InputError(f"{command} changes the host's configuration; run it with sudo")
+    if os.geteuid() != 0:
+        raise InputError(f"{command} changes the host's configuration", "run it with sudo")
 
 
-def choose(names: Sequence[str], config_file: str, record: Ledger) -> list[Engine]:
+def choose(names: Sequence[str], config_file: str, record: InstallRecord) -> list[Engine]:
     """The engines that are named, or else those that are found."""
     engines = [
         make(config_file) if config_file else _as_it_runs(make, record.installed.get(name))
@@ -58,12 +56,12 @@ def choose(names: Sequence[str], config_file: str, record: Ledger) -> list[Engin
         engines = [one for one in engines if one.name in record.installed or one.is_found()]
     if not engines:
         raise EngineError(
-            f"none of {', '.join(ENGINES)} was found; install one, or name it with --engine"
+            f"none of {', '.join(ENGINES)} was found", "install one, or name it with --engine"
         )
     return engines
 
 
-def _as_it_runs(make: Callable[[str], Engine], part: ledger.Installed | None) -> Engine:
+def _as_it_runs(make: Callable[[str], Engine], part: install_record.Installed | None) -> Engine:
     """With the file of the last install, unless the engine runs with another and not with that."""
     found = make("")
     if part is None:
@@ -72,7 +70,7 @@ def _as_it_runs(make: Callable[[str], Engine], part: ledger.Installed | None) ->
     return found if found.process() and not recorded.process() else recorded
 
 
-def plan(engines: Sequence[Engine], options: Options, record: Ledger) -> list[Change]:
+def plan(engines: Sequence[Engine], options: Options, record: InstallRecord) -> list[Change]:
     changes: list[Change] = []
     for engine in engines:
         change = plan_install(engine, options, record)
@@ -86,11 +84,11 @@ def plan(engines: Sequence[Engine], options: Options, record: Ledger) -> list[Ch
     return changes
 
 
-def plan_removal(names: Sequence[str], record: Ledger) -> list[Change]:
+def plan_removal(names: Sequence[str], record: InstallRecord) -> list[Change]:
     going = [name for name in ENGINES if name in record.parts and (name in names or not names)]
     engines = [ENGINES[name](record.parts[name].config_file) for name in going]
-    if record.installed.keys() - {*going} == {Host.name}:
-        engines.append(Host())
+    if record.installed.keys() - {*going} == {LinksAndUnits.name}:
+        engines.append(LinksAndUnits())
     for engine in engines:
         if count := _tasks_on_shim(engine.name):
             engine.notes.append(
@@ -108,25 +106,26 @@ def _tasks_on_shim(engine: str) -> int:
         return len(shims_in_use())
     namespace = {Docker.name: "moby", Containerd.name: "k8s.io"}.get(engine)
     notes = glob.glob(f"{_TASKS}/{namespace}/*/runtime") if namespace else []
-    return sum(places.has_shim_name(files.read_text(path)) for path in notes)
+    return sum(programs.has_shim_name(files.read_text(path)) for path in notes)
 
 
-def carry_out(changes: Sequence[Change], record: Ledger, restart: Restart) -> None:
+def carry_out(changes: Sequence[Change], record: InstallRecord, restart: Restart) -> None:
     """Stops at the first engine that fails. Those before it stay as they have become."""
     for index, change in enumerate(changes):
         try:
             _run(change, record, restart)
         except GpuhookError as error:
             done = [other.engine.name for other in changes[:index] if other.engine.name in ENGINES]
-            if change.options and record.installed.keys() == {Host.name}:
-                _run(plan_uninstall(Host(), record), record, restart)
+            if change.options and record.installed.keys() == {LinksAndUnits.name}:
+                _run(plan_uninstall(LinksAndUnits(), record), record, restart)
             if done:
-                raise type(error)(f"{error.args[0]} (done before it: {', '.join(done)})") from None
+                cause = f"{error.cause} (done before it: {', '.join(done)})"
+                raise type(error)(cause, error.remedy) from None
             raise
 
 
-def _run(change: Change, record: Ledger, restart: Restart) -> None:
+def _run(change: Change, record: InstallRecord, restart: Restart) -> None:
     Transaction(change, record, restart).run()
-    is_host = change.engine.name == Host.name and change.state != "unchanged"
+    is_host = change.engine.name == LinksAndUnits.name and change.state != "unchanged"
     if is_host and any(entry.kind == "whole" for entry in change.entries.values()):
-        host.sync_units()
+        links_and_units.sync_units()

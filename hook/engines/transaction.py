@@ -4,8 +4,6 @@ The record is saved first and lists both the old content and the new. So whereve
 killed, each file is in a state that the next run knows.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Literal
 
@@ -13,19 +11,19 @@ from hook.engines import daemons, disk
 from hook.engines.base import Edit
 from hook.engines.change import Change, State, plan_uninstall
 from hook.engines.daemons import EngineError, Process
-from hook.engines.ledger import Entry, Installed, Ledger
+from hook.engines.install_record import Entry, Installed, InstallRecord
 from hook.errors import ConfigError, GpuhookError
 
 Restart = Literal["never", "safe", "force"]
 
 
 class Transaction:
-    def __init__(self, change: Change, ledger: Ledger, restart: Restart) -> None:
+    def __init__(self, change: Change, record: InstallRecord, restart: Restart) -> None:
         self._change = change
         self._engine = change.engine
-        self._ledger = ledger
+        self._record = record
         self._restart: Restart = restart
-        self._previous = ledger.parts.get(change.engine.name)
+        self._previous = record.parts.get(change.engine.name)
         self._interrupted = self._previous is not None and self._previous.in_progress
         self._process = change.engine.process()
         self._unit = self._process.unit() if self._process else ""
@@ -42,6 +40,8 @@ class Transaction:
 
     def run(self) -> None:
         engine, change = self._engine, self._change
+        for path, entry in change.entries.items():
+            disk.sweep(path, entry.kind == "link")
         if not (change.edits or self._interrupted or self._is_stale or self._must_restart):
             change.state = "unchanged"
             self._finish()
@@ -59,10 +59,10 @@ class Transaction:
             outcome = self._roll_back()
             if isinstance(error, KeyboardInterrupt):
                 raise
-            raise type(error)(f"{engine.name}: {error.args[0]}; {outcome}") from None
+            raise type(error)(f"{engine.name}: {error.message}", outcome) from None
         self._finish()
 
-    def _record(self, is_stale: bool) -> Installed:
+    def _part(self, is_stale: bool) -> Installed:
         return Installed(
             self._change.entries,
             self._engine.config_file,
@@ -72,34 +72,34 @@ class Transaction:
         )
 
     def _begin(self) -> None:
-        for path, data in self._change.keepsakes.items():
-            copy = f"{self._ledger.directory}/edited{path}"
+        for path, data in self._change.backups.items():
+            copy = f"{self._record.directory}/edited{path}"
             disk.write(copy, data, is_link=False, mode=0o600)
             self._engine.notes.append(f"{path} had been edited; a copy is in {copy}")
         for edit in self._change.edits:
             if edit.before is None:
-                self._ledger.made_directories += disk.missing_directories(edit.path)
-        part = replace(self._record(is_stale=True), in_progress=True, unit=self._unit)
+                self._record.made_directories += disk.missing_directories(edit.path)
+        part = replace(self._part(is_stale=True), in_progress=True, unit=self._unit)
         if self._previous and self._previous.holds_default:
             part = replace(part, holds_default=True)  # Until the files say otherwise.
-        self._ledger.save(self._engine.name, part)
+        self._record.save(self._engine.name, part)
 
     def _finish(self) -> None:
         is_stale = self._change.state == "restart-needed"
         wanted = None
         if self._change.options:
-            wanted = self._record(is_stale)
+            wanted = self._part(is_stale)
         elif is_stale and self._identity:
-            wanted = replace(self._record(is_stale), entries={}, is_leaving=True)
-        if wanted != self._ledger.parts.get(self._engine.name):
-            self._ledger.save(self._engine.name, wanted)
+            wanted = replace(self._part(is_stale), entries={}, is_leaving=True)
+        if wanted != self._record.parts.get(self._engine.name):
+            self._record.save(self._engine.name, wanted)
 
     def _write(self, edits: list[Edit], check: bool) -> bool:
         """Write the files, and tell whether the running engine has reloaded them."""
         process = self._process if self._restart != "never" else None
         for edit in edits:
             if disk.read(edit.path, edit.kind == "link") != edit.before:
-                raise ConfigError(f"{edit.path} was changed meanwhile; run this again")
+                raise ConfigError(f"{edit.path} was changed meanwhile", "run this again")
         for edit in edits:
             disk.write(edit.path, edit.after, edit.kind == "link")
         if check and (problem := self._engine.config_problem(self._change.options)):
@@ -107,26 +107,28 @@ class Transaction:
         return process is not None and self._reload(process)
 
     def _reload(self, process: Process) -> bool:
-        if (stone := self._engine.stepping_stone(process)) is None:
+        if (interim := self._engine.interim_edit(process)) is None:
             return self._engine.reload(process)
-        self._admit(stone)
-        disk.write(stone.path, stone.after, is_link=False)
+        self._admit(interim)
+        disk.write(interim.path, interim.after, is_link=False)
         try:
             return self._engine.reload(process)
         finally:
-            disk.write(stone.path, stone.before, is_link=False)
+            disk.write(interim.path, interim.before, is_link=False)
 
-    def _admit(self, stone: Edit) -> None:
+    def _admit(self, interim: Edit) -> None:
         """Record one more state of a file as our doing, unless a user's edits would go with it."""
         entries = self._change.entries
-        entry = entries.get(stone.path)
+        entry = entries.get(interim.path)
         if self._change.options is None:
-            entries[stone.path] = Entry(stone.kind, stone.before, (stone.after,), stone.runtimes)
-        elif entry and stone.before in entry.written:
-            entries[stone.path] = replace(entry, written=(stone.after, *entry.written))
-        self._ledger.made_directories += disk.missing_directories(stone.path)
-        part = self._ledger.parts[self._engine.name]
-        self._ledger.save(self._engine.name, replace(part, entries=entries))
+            entries[interim.path] = Entry(
+                interim.kind, interim.before, (interim.after,), interim.runtimes
+            )
+        elif entry and interim.before in entry.written:
+            entries[interim.path] = replace(entry, written=(interim.after, *entry.written))
+        self._record.made_directories += disk.missing_directories(interim.path)
+        part = self._record.parts[self._engine.name]
+        self._record.save(self._engine.name, replace(part, entries=entries))
 
     def _bring_into_force(self, is_reloaded: bool) -> State:
         if is_reloaded and not self._must_restart:
@@ -166,7 +168,7 @@ class Transaction:
         to_original = self._interrupted and self._change.options is not None
         try:
             if to_original:
-                edits = plan_uninstall(self._engine, self._ledger).edits
+                edits = plan_uninstall(self._engine, self._record).edits
             else:
                 edits = [
                     replace(edit, before=now, after=edit.before)
@@ -179,7 +181,7 @@ class Transaction:
             if self._has_restarted:
                 self._restart_engine()
         except GpuhookError as error:
-            return f"rolling back failed too ({error.args[0]}); mend that and run this again"
-        self._ledger.save(self._engine.name, None if to_original else self._previous)
+            return f"rolling back failed too ({error.message}); mend that and run this again"
+        self._record.save(self._engine.name, None if to_original else self._previous)
         running = ", and it runs again" if self._has_restarted else ""
         return f"its files are as they were{running}"

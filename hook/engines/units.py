@@ -1,7 +1,5 @@
 """The units that keep the store and the CDI spec fresh. The packages ship these same texts."""
 
-from __future__ import annotations
-
 SERVICE = "gpuhook-refresh.service"
 PATH = "gpuhook-refresh.path"
 WANTED_BY = "multi-user.target"

@@ -1,18 +1,24 @@
 """`nvidia-cdi-hook`: the verb of our own CDI spec, and those that NVIDIA's specs call.
 
 An old spec gives its hooks no env, and runc then hands them the container's. So NVIDIA's verbs
-read no setting and write no log.
+read no variable and write no log.
 """
 
 from __future__ import annotations
 
 import os
 
-from hook import __version__, cdi, files, log, oci
+from hook import __version__, config, files, log, oci
+from hook.entry import go_flags, hooks
 from hook.errors import ContainerError, InputError, describe, quote
+from hook.request import builder
+from hook.request.environment import INJECT_VERB
+from hook.request.model import CDI
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from hook.image.root import Image
 
 # The flags of each verb. All of them take a value.
@@ -33,40 +39,35 @@ USAGE = f"usage: nvidia-cdi-hook {{{','.join(VERBS)}}} [--FLAG VALUE]..."
 
 
 def main(args: list[str]) -> int:
-    while args and args[0].startswith("-"):
-        flag, args = args[0].lstrip("-").partition("=")[0], args[1:]
+    for at, (verb, flag, _) in enumerate(go_flags.read(args, lambda _: False), 1):
+        if not flag:
+            return _run_verb(verb, args[at:])
         if flag in ("version", "v", "help", "h"):
-            version = f"NVIDIA CDI Hook version {__version__} (gpuhook)"
-            print(version if flag[0] == "v" else USAGE)
+            print(f"NVIDIA CDI Hook version {__version__} (gpuhook)" if flag[0] == "v" else USAGE)
             return 0
         if flag not in _SWITCHES:
-            raise InputError(f"unknown flag {quote(flag)}; {USAGE}")
-    if not args:
-        raise InputError(f"a verb is missing; {USAGE}")
-    if args[0] == cdi.INJECT_VERB:
-        from hook.cdi import inject
+            raise InputError(f"unknown flag {quote(flag)}", USAGE)
+    raise InputError("a verb is missing", USAGE)
 
-        return inject.run()
-    if args[0] not in VERBS:
+
+def _run_verb(verb: str, args: list[str]) -> int:
+    if verb == INJECT_VERB:
+        return hooks.run(CDI)
+    if verb in VERBS:
+        os.environ.clear()
+        _run(verb, parse_flags(verb, args))
+    else:
         # As NVIDIA's does: a newer spec must not stop containers.
-        log.to_stderr(
-            f"nvidia-cdi-hook: warning: {quote(args[0])} is not supported, and is skipped"
-        )
-        return 0
-    _run(args[0], parse_flags(args[0], args[1:]))
+        log.to_stderr(f"nvidia-cdi-hook: warning: {quote(verb)} is not supported, and is skipped")
     return 0
 
 
 def parse_flags(verb: str, args: list[str]) -> dict[str, list[str]]:
-    """Go's syntax: one dash or two, and the value after `=` or in the next word."""
     flags: dict[str, list[str]] = {name: [] for name in (*VERBS[verb], "container-spec")}
-    words = iter(args)
-    for word in words:
-        name, equals, joined = word.lstrip("-").partition("=")
-        if not word.startswith("-") or name not in flags:
+    for word, name, value in go_flags.read(args, lambda _: True):
+        if name not in flags:
             known = ", ".join(f"--{name}" for name in flags)
-            raise InputError(f"{verb} does not support {quote(word)}; it takes {known}")
-        value = joined if equals else next(words, None)
+            raise InputError(f"{verb} does not support {quote(word)}", f"it takes {known}")
         if value is None:
             raise InputError(f"--{name} needs a value")
         flags[name].append(value)
@@ -74,10 +75,7 @@ def parse_flags(verb: str, args: list[str]) -> dict[str, list[str]]:
 
 
 def _run(verb: str, flags: dict[str, list[str]]) -> None:
-    # Everything is imported here, before the namespace forbids it.
-    from hook.cdi import nvidia_hooks  # noqa: F401
     from hook.image.root import Image
-    from hook.linux import descriptors
     from hook.linux.namespaces import MountNamespace
 
     rootfs = _find_root(flags["container-spec"])
@@ -85,53 +83,54 @@ def _run(verb: str, flags: dict[str, list[str]]) -> None:
     namespace = MountNamespace(int(os.readlink("/proc/self")))
     try:
         # The root first: entering the namespace changes the working directory.
-        with Image(rootfs) as image, namespace, files.Umask():
-            if descriptors.identity(os.fstat(image.fd)) == descriptors.identity(os.stat("/")):
-                raise ContainerError(f"{rootfs} is the host's root; give the container its own")
-            image.own_mounts = own_mounts = namespace.claim(image.fd)
-            _dispatch(verb, flags, image, own_mounts)
+        with Image(rootfs) as image:
+            work = _work_of(verb, flags, image)
+            with namespace, files.Umask():
+                image.claim(namespace)
+                work()
     except OSError as error:
         raise ContainerError(
-            f"{verb} failed in {rootfs}: {describe(error)}; a spec from `gpuhook cdi generate` "
-            "needs no writable root"
+            f"{verb} failed in {rootfs}: {describe(error)}",
+            "a spec from `gpuhook cdi generate` needs no writable root",
         ) from None
 
 
-def _dispatch(verb: str, flags: dict[str, list[str]], image: Image, own_mounts: set[str]) -> None:
-    from hook.cdi import nvidia_hooks
+def _work_of(verb: str, flags: dict[str, list[str]], image: Image) -> Callable[[], None]:
+    """What to do in the namespace, where nothing can be imported."""
+    from hook.apply import nvidia_verbs as verbs
     from hook.image.layout import COMPAT_DIR
 
     def last(name: str) -> str:
         return ["", *flags[name]][-1]
 
     if verb == "create-symlinks":
-        nvidia_hooks.create_symlinks(image, flags["link"])
-    elif verb == "update-ldcache":
-        nvidia_hooks.update_ldcache(image, flags["folder"])
-    elif verb == "enable-cuda-compat":
-        if last("cuda-compat-container-root") not in ("", COMPAT_DIR):
-            raise InputError(f"--cuda-compat-container-root is supported only as {COMPAT_DIR}")
-        nvidia_hooks.enable_cuda_compat(image, last("host-driver-version"))
-    elif verb == "disable-device-node-modification":
-        nvidia_hooks.disable_device_node_modification(image, own_mounts)
-    elif verb == "update-application-profile":
-        nvidia_hooks.update_application_profile(image)
-    else:
-        nvidia_hooks.chmod(image, last("mode"), flags["path"])
+        return lambda: verbs.create_symlinks(image, flags["link"])
+    if verb == "update-ldcache":
+        return lambda: verbs.update_ldcache(image, flags["folder"])
+    if verb == "disable-device-node-modification":
+        return lambda: verbs.disable_device_node_modification(image)
+    if verb == "update-application-profile":
+        return lambda: verbs.update_application_profile(image)
+    if verb == "chmod":
+        return lambda: verbs.chmod(image, last("mode"), flags["path"])
+    if last("cuda-compat-container-root") not in ("", COMPAT_DIR):
+        raise InputError(f"--cuda-compat-container-root is supported only as {COMPAT_DIR}")
+    is_allowed = image.is_directory(COMPAT_DIR) and "cuda-compat" not in builder.withheld(
+        config.load_or_last_good(read_only=True)
+    )
+    gpus = verbs.known_gpus() if is_allowed else ()
+    return lambda: verbs.enable_cuda_compat(image, last("host-driver-version"), gpus, is_allowed)
 
 
 def _find_root(state_files: list[str]) -> str:
-    if state_files and state_files[-1] != "-":
-        data = files.read(state_files[-1], oci.SIZE_LIMIT)
-    elif os.isatty(0):
-        raise InputError("a runtime runs this hook, with the container's state on stdin")
-    else:
-        data = files.read_all(0, "the state on stdin", oci.SIZE_LIMIT)
+    data = (
+        oci.read_stdin()
+        if state_files[-1:] in ([], ["-"])
+        else files.read(state_files[-1], oci.SIZE_LIMIT)
+    )
     advice = "run this as a createContainer hook"
     state = oci.parse_object(data, "the container's state", advice)
-    bundle, root = state.get("bundle"), state.get("root")
-    if not isinstance(bundle, str) or not bundle.startswith("/") or "\0" in bundle:
-        raise InputError(f"the state's bundle is {quote(bundle)}, not an absolute path; {advice}")
+    bundle, root = oci.bundle_of(state, advice), state.get("root")
     if os.access(f"{bundle}/config.json", os.R_OK):
         return oci.Spec.load(bundle).rootfs()
     # A user namespace may not read the bundle. crun names the root, and runc starts us in it.
@@ -139,4 +138,4 @@ def _find_root(state_files: list[str]) -> str:
         return root
     if os.path.ismount("proc") and os.path.ismount("dev"):
         return "."
-    raise InputError(f"cannot read {bundle}/config.json; {advice}")
+    raise InputError(f"cannot read {bundle}/config.json", advice)

@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import os
 
-from hook import __version__, jsonio, log, oci, pipeline, places
+from hook import __version__, jsonio, log, oci, programs, start
+from hook import config as configuration
 from hook.entry import runtime_args
 from hook.errors import ConfigError, InputError, describe
+from hook.request import environment
+from hook.request.model import SHIM
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,14 +29,18 @@ SIGNS_OF_A_REQUEST = ("NVIDIA_VISIBLE_DEVICES", "CUDA_VERSION", "nvidia-containe
 def main(args: list[str]) -> int:
     call = runtime_args.parse(args)
     try:
-        config, broken = pipeline.load_config()
+        config = configuration.load_or_last_good()
         log.Sinks.debug_file = config.runtime_log
-        runtime = find_runtime(config, args)
+        if os.environ.get(WRAPPED_VARIABLE) == _fingerprint(args):
+            raise ConfigError(
+                "the runtime calls gpuhook back, which would never end", programs.RUNTIME_REMEDY
+            )
+        runtime = programs.find_runtime(config.runtimes)
         if "version" in call.global_options:
             # Engines take the last line with "version" in it, which is the runtime's.
             print(f"NVIDIA Container Runtime version {__version__} (gpuhook)\n", flush=True)
         elif call.verb in runtime_args.CREATING_VERBS and "help" not in call.options:
-            _edit_spec(call, config.replace(runtimes=(runtime,)), broken)
+            _edit_spec(call, runtime, config)
         elif call.verb == "update" and call.value("resources"):
             from hook.entry import update
 
@@ -46,32 +53,16 @@ def main(args: list[str]) -> int:
     return 1
 
 
-def find_runtime(config: Config, args: list[str]) -> str:
-    advice = "set `runtimes` in config.toml to the real runc or crun"
-    if os.environ.get(WRAPPED_VARIABLE) == _fingerprint(args):
-        raise ConfigError(f"the runtime calls gpuhook back, which would never end; {advice}")
-    for name in config.runtimes:
-        for path in places.find_programs(name):
-            if not _is_shim(path):
-                return path
-    raise ConfigError(f"none of {', '.join(config.runtimes)} is found; install one, or {advice}")
-
-
-def _is_shim(path: str) -> bool:
-    real = os.path.realpath(path) if os.path.islink(path) else path
-    return places.has_shim_name(real)
-
-
 def _fingerprint(args: list[str]) -> str:
     return (
         os.fsdecode(os.fsencode("".join(f"{word}\n" for word in args))[:FINGERPRINT_LIMIT]) or "\n"
     )
 
 
-def _edit_spec(call: Invocation, config: Config, broken: ConfigError | None) -> None:
-    from hook.apply import note
+def _edit_spec(call: Invocation, runtime: str, config: Config) -> None:
+    from hook.apply import spec_record
 
-    log.Sinks.container = "".join(call.operands[-1:])
+    log.Sinks.container = container_id = "".join(call.operands[-1:])
     bundle = os.path.abspath(call.value("bundle") or ".")
     # crun looks for any other name in the working directory.
     name = call.value("config") or "config.json"
@@ -81,28 +72,19 @@ def _edit_spec(call: Invocation, config: Config, broken: ConfigError | None) -> 
     data = oci.read_spec(path)
     try:
         spec = oci.Spec(data, bundle, path)
-        changed = note.undo(spec)
-        request = pipeline.request_of(spec, config, broken, every_capability=True)
+        spec_record.undo(spec)
+        container = start.Container(spec, 0, "", container_id, runtime, call.uses_systemd())
+        plan = start.serve(environment.read(spec, SHIM), container, config)
     except InputError:
         if any(sign.encode() in data for sign in (*SIGNS_OF_A_REQUEST, *config.swarm_resource)):
             raise
         return
-    if request is not None:
-        # Before the wait for a driver: a spec with an unsafe root is refused at once.
-        rootfs = spec.rootfs()
-        note.drop_gpu_hooks(spec)
-        if plan := pipeline.plan_for_start(request, config):
-            from hook.apply import spec as spec_applier
-
-            spec_applier.apply(plan, spec, rootfs, config, call.uses_systemd())
-            # A bundle can be used again while this container runs.
-            spec.document[oci.SHIM_FIELD]["id"] = log.Sinks.container
-    if changed or request is not None:
-        note.save(spec)
+    if plan or spec.document != jsonio.loads(data):
+        spec_record.save(spec)
 
 
 def _become(runtime: str, args: list[str]) -> None:
-    if not places.is_bundle():
+    if not programs.is_bundle():
         import signal
 
         # Python ignores these, and a container would inherit that.
@@ -112,7 +94,7 @@ def _become(runtime: str, args: list[str]) -> None:
     try:
         os.execv(runtime, [runtime, *args])
     except OSError as error:
-        raise ConfigError(f"cannot run {runtime}: {error.strerror}; reinstall it") from None
+        raise ConfigError(f"cannot run {runtime}: {error.strerror}", "reinstall it") from None
 
 
 def _tell_engine(call: Invocation, message: str) -> None:

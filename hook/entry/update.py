@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from hook import files, jsonio, oci, places
+from hook import files, jsonio, oci, paths
 from hook.errors import GpuhookError
 
 TYPE_CHECKING = False
@@ -48,32 +48,29 @@ def keep_grant(args: list[str], call: Invocation, config: Config) -> list[str]:
 
 def _unnamed_file() -> int:
     """One that the runtime inherits. Not every Python has memfd_create."""
-    for directory in (places.run_dir(), "/dev/shm", "/run", "/tmp"):
+    for directory in (paths.run_dir(), "/dev/shm", "/run", "/tmp"):
         try:
             fd = os.open(directory, os.O_TMPFILE | os.O_RDWR, 0o600)
         except OSError:
             continue
         os.set_inheritable(fd, True)
         return fd
-    raise GpuhookError("there is nowhere to put the resources; make /run or /tmp writable")
-
-
-def _default_root() -> str:
-    session = os.environ.get("XDG_RUNTIME_DIR")
-    return f"{session}/crun" if session else "/run/crun"
+    raise GpuhookError("there is nowhere to put the resources", "make /run or /tmp writable")
 
 
 def _amend(resources: dict[str, Any], call: Invocation, config: Config) -> bool:
     import cgroups
+    from hook import oci
     from hook.apply import access
     from hook.containers import discovery, grants
 
     sent = resources["devices"]
     well_formed = isinstance(sent, list) and all(isinstance(rule, dict) for rule in sent)
-    if not well_formed or not call.operands or not access.is_ours_to_grant(config):
+    if not well_formed or not call.operands or config.no_cgroups or paths.is_rootless():
         return False
     # runc ignores the list, so only crun's state matters.
-    state = f"{call.global_value('root') or _default_root()}/{call.operands[-1]}"
+    root = call.global_value("root") or f"{os.environ.get('XDG_RUNTIME_DIR') or '/run'}/crun"
+    state = f"{root}/{call.operands[-1]}"
     container = os.path.exists(f"{state}/status") and discovery.from_state(
         state, cgroups.hierarchy()
     )
@@ -91,7 +88,7 @@ def _amend(resources: dict[str, Any], call: Invocation, config: Config) -> bool:
         del resources["devices"]
         return True
     os.setxattr(cgroup.path, _DIVERGED, b"1")
-    if not access.allows_everything(sent):
+    if not oci.allows_everything(sent):
         resources["devices"] = [*sent, *grant]
     return True
 

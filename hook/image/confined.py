@@ -10,6 +10,10 @@ from hook import files
 from hook.files import Descriptor
 from hook.linux import descriptors, syscalls
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
 MAX_LINKS = 40
 # Names in one path and all its links, where we follow them ourselves.
 MAX_STEPS = 256
@@ -88,6 +92,21 @@ class Root:
                 return os.fstat(fd)
         except OSError:
             return None
+
+    def entries(self, directory: str, names: Iterable[str]) -> dict[str, os.stat_result]:
+        """What is there of these names, link or not."""
+        try:
+            fd = self.open(f"{directory}/.")
+        except OSError:
+            return {}
+        found = {}
+        with fd:
+            for name in names:
+                try:
+                    found[name] = os.lstat(name, dir_fd=fd)
+                except OSError:
+                    continue
+        return found
 
     def is_directory(self, path: str) -> bool:
         status = self.status(path)

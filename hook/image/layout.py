@@ -46,11 +46,8 @@ def inspect(image: Image, searched: Mapping[str, Sequence[str]] | None = None) -
         # Arch has one directory under both names; RHEL keeps /usr/lib for 32 bits.
         lib, lib64 = image.status("/usr/lib"), image.status("/usr/lib64")
         merged = lib is not None and lib64 is not None and os.path.samestat(lib, lib64)
-        directories = (
-            "/usr/lib64",
-            "/usr/lib32" if merged else "/usr/lib",
-            "/usr/lib64/xorg/modules",
-        )
+        lib32 = "/usr/lib32" if merged else "/usr/lib"
+        directories = "/usr/lib64", lib32, "/usr/lib64/xorg/modules"
     return Layout(
         *directories,
         is_musl,

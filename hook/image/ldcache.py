@@ -240,13 +240,5 @@ class Cache:
             section = (_HWCAPS_SECTION, 0, extension_start + 24, 4 * len(self._hwcaps))
             names = (offset + shift for offset in self._hwcaps)
             extension = _pack((_EXTENSION_MAGIC, 1, *section, *names))
-        header = (
-            len(table) // _ENTRY_WORDS,
-            len(strings),
-            _LITTLE_ENDIAN,
-            extension_start,
-            0,
-            0,
-            0,
-        )
-        return _MAGIC + _pack((*header, *table)) + strings + extension
+        header = len(table) // _ENTRY_WORDS, len(strings), _LITTLE_ENDIAN, extension_start
+        return _MAGIC + _pack((*header, 0, 0, 0, *table)) + strings + extension

@@ -7,15 +7,12 @@ import os
 import stat
 
 from hook import files
+from hook.errors import ContainerError
 from hook.files import Descriptor
 from hook.image.confined import CONFINED, WALK_INSTEAD, Root, path_error
 from hook.linux import descriptors, syscalls
+from hook.linux.namespaces import MountNamespace
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Container
-
-__all__ = ["Image", "Root"]
 _MAX_DEPTH = 100
 
 
@@ -27,7 +24,7 @@ class Image(Root):
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
-        self.own_mounts: Container[str] = ()
+        self.own_mounts: set[str] = set()
         self._mount_id = ""
         self._directories: dict[str, Descriptor] = {}
 
@@ -37,6 +34,17 @@ class Image(Root):
     def __exit__(self, *_: object) -> None:
         self.forget_directories()
         os.close(self.fd)
+
+    def claim(self, namespace: MountNamespace) -> None:
+        """Inside the container's namespace, learn which of its mounts are its own."""
+        if descriptors.identity(os.fstat(self.fd)) == descriptors.identity(os.stat("/")):
+            raise ContainerError(f"{self.path} is the host's root", "give the container its own")
+        self.own_mounts = namespace.claim(self.fd)
+
+    def adopt(self, mounted: int) -> None:
+        """Make a mount of ours usable."""
+        self.own_mounts.add(descriptors.mount_id(mounted))
+        self.forget_directories()
 
     def forget_directories(self) -> None:
         """After a mount, the descriptors kept from before would lead beneath it."""
@@ -91,21 +99,11 @@ class Image(Root):
             raise path_error(errno.EINVAL, path)
         return self.directory(parent or "/"), name
 
-    def entry(self, path: str) -> os.stat_result | None:
-        """What is at `path` itself, link or not. Makes the parent directory."""
-        parent, name = self.place(path)
-        try:
-            return os.lstat(name, dir_fd=parent)
-        except FileNotFoundError:
-            return None
-
     def write(self, path: str, data: bytes) -> None:
         """Put a new file in the place of whatever is there. That is never opened."""
         parent, name = self.place(path)
-        with _Replacement(parent, name) as temporary:
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            with Descriptor(os.open(temporary, flags, 0o644, dir_fd=parent)) as fd:
-                files.write_all(fd, data)
+        with files.Replacement(name, parent) as draft, files.create(draft, 0o644, parent) as fd:
+            files.write_all(fd, data)
 
     def symlink(self, path: str, target: str) -> None:
         """Put a link in the place of whatever is there."""
@@ -115,26 +113,28 @@ class Image(Root):
         except FileExistsError:
             is_link = stat.S_ISLNK(os.lstat(name, dir_fd=parent).st_mode)
             if not is_link or os.readlink(name, dir_fd=parent) != target:
-                with _Replacement(parent, name) as temporary:
-                    os.symlink(target, temporary, dir_fd=parent)
+                with files.Replacement(name, parent) as draft:
+                    os.symlink(target, draft, dir_fd=parent)
 
     def mount_point(self, path: str, is_directory: bool) -> tuple[int, str]:
         """Make `path` a real file or directory, and return it as `place` does."""
         parent, name = self.place(path)
-        status = self.entry(path)
-        kind = stat.S_IFMT(status.st_mode) if status else None
+        try:
+            kind = stat.S_IFMT(os.lstat(name, dir_fd=parent).st_mode)
+        except FileNotFoundError:
+            kind = None
         if kind not in (None, stat.S_IFLNK):
             os.close(self.open(path))  # Refuses a volume: a mount there might show on the host.
         if kind == stat.S_IFDIR and not is_directory:
             raise path_error(errno.EISDIR, path)
         if kind == stat.S_IFLNK or (is_directory and kind not in (None, stat.S_IFDIR)):
             os.unlink(name, dir_fd=parent)
-            status = None
+            kind = None
         try:
-            if status is None and is_directory:
+            if kind is None and is_directory:
                 os.mkdir(name, 0o755, dir_fd=parent)
-            elif status is None:
-                os.close(os.open(name, os.O_CREAT | os.O_EXCL, 0o644, dir_fd=parent))
+            elif kind is None:
+                os.close(files.create(name, 0o644, parent))
         except FileExistsError:
             pass  # Another container on the same root got there first.
         return parent, name
@@ -146,26 +146,3 @@ def _is_kernel_file(fd: int) -> bool:
         return False
     room = os.fstatvfs(fd)
     return not room.f_blocks and not room.f_files
-
-
-class _Replacement:
-    """Gives a temporary name, and renames it over the real one if the block succeeds."""
-
-    def __init__(self, parent: int, name: str) -> None:
-        self._parent = parent
-        self._name = name
-        self._temporary = f".gpuhook-{os.urandom(6).hex()}"
-
-    def __enter__(self) -> str:
-        return self._temporary
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        parent = self._parent
-        try:
-            if not failure:
-                os.rename(self._temporary, self._name, src_dir_fd=parent, dst_dir_fd=parent)
-        finally:
-            try:
-                os.unlink(self._temporary, dir_fd=parent)
-            except OSError:
-                pass

@@ -38,7 +38,7 @@ class Shadow(Record):
 def shadows(image: Image, searched: Mapping[str, Sequence[str]]) -> list[Shadow]:
     found = []
     for directory, names in searched.items():
-        present = _present(image, directory, names)
+        present = image.entries(directory, names)
         compat = _compat_behind(image, directory) if present else None
         for name in present:
             try:
@@ -60,23 +60,6 @@ def _compat_behind(image: Image, directory: str) -> CudaCompat | None:
     except OSError:
         return None
     return read_compat(image, os.path.dirname(real))
-
-
-def _present(image: Image, directory: str, names: Sequence[str]) -> list[str]:
-    try:
-        fd = image.open(f"{directory}/.")
-    except OSError:
-        return []
-    with fd:
-        return [name for name in names if _has_entry(fd, name)]
-
-
-def _has_entry(directory: int, name: str) -> bool:
-    try:
-        os.lstat(name, dir_fd=directory)
-    except OSError:
-        return False
-    return True
 
 
 def _describe(image: Image, path: str) -> tuple[str, int | None]:

@@ -4,8 +4,6 @@ lightkube supplies the credentials and the connection. Its typed calls are not u
 take neither a time limit nor a deletion's preconditions.
 """
 
-from __future__ import annotations
-
 import queue
 import random
 import re
@@ -49,8 +47,8 @@ class Refusal(KubeError):
     # Whether an earlier attempt failed in a way that leaves its effect unknown.
     retried = False
 
-    def __init__(self, text: str, code: int, status: Json) -> None:
-        super().__init__(text)
+    def __init__(self, cause: str, remedy: str, code: int, status: Json) -> None:
+        super().__init__(cause, remedy)
         self.code = code
         self.said = _said(status)
         self.is_by_admission = bool(_ADMISSION.search(self.said))
@@ -105,7 +103,7 @@ class Api:
                 reason = f"cannot {call}: the API server at {self.server} {fault}"
                 wait = max(fault.retry_after, pause * random.uniform(0.5, 1))
             if not retry or time.monotonic() + wait >= deadline:
-                raise Unanswered(f"{reason}; check the API server, and run this again")
+                raise Unanswered(reason, "check the API server, and run this again")
             if reason != reported:
                 self._report(f"{reason}; retrying")
                 reported = reason
@@ -120,18 +118,18 @@ class Api:
         # The text of these may quote the token.
         except (httpx2.LocalProtocolError, LookupError, TypeError, ValueError):
             raise KubeError(
-                "the kubeconfig, its token file or its exec plugin gives no token that can be "
-                "sent; mend the credentials"
+                "the kubeconfig, its token file or its exec plugin gives no token that can be sent",
+                "mend the credentials",
             ) from None
         except httpx2.HTTPError as error:
             if _is_bad_certificate(error):
                 raise KubeError(
-                    f"cannot trust the API server at {self.server} ({error}); "
-                    "check the certificate authority in the credentials"
+                    f"cannot trust the API server at {self.server} ({error})",
+                    "check the certificate authority in the credentials",
                 ) from None
             raise _Transient(f"cannot be reached ({error or type(error).__name__})") from None
         except (KubeConfigError, OSError) as error:
-            raise KubeError(f"cannot get a token ({error}); mend the credentials") from None
+            raise KubeError(f"cannot get a token ({error})", "mend the credentials") from None
         return _interpret(call, response)
 
     def _exchange(self, call: Call, seconds: float) -> httpx2.Response:
@@ -185,22 +183,22 @@ def _interpret(call: Call, response: httpx2.Response) -> Json:
     is_by_admission = _ADMISSION.search(said)
     # Budgets and webhooks speak through 429 and 500 too, and are the caller's to wait for.
     is_about_the_pod = call.resource == "pods/eviction" and (
-        is_by_admission or "disruptionbudget" in _squeezed(said)
+        is_by_admission or "disruptionbudget" in said.lower().replace(" ", "")
     )
     if (code in (408, 429) or code >= 500) and not is_about_the_pod:
         raise _Transient(f"answered {code} ({said})", retry_after(response.headers))
+    remedy = ""
     if is_by_admission:
-        text = f"cannot {call}: {said}; have that webhook or policy let this account through"
+        cause = f"cannot {call}: {said}"
+        remedy = "have that webhook or policy let this account through"
     elif code == 403:
-        text = (
-            f'not allowed to {call} (403: {said}); grant the verb "{call.verb}" on the resource '
-            f'"{call.resource}" to this account'
-        )
+        cause = f"not allowed to {call} (403: {said})"
+        remedy = f'grant the verb "{call.verb}" on the resource "{call.resource}" to this account'
     elif code == 401:
-        text = f"cannot {call}: the API server rejects the credentials (401); renew them"
+        cause, remedy = f"cannot {call}: the API server rejects the credentials (401)", "renew them"
     else:
-        text = f"cannot {call}: the API server answered {code} ({said})"
-    raise Refusal(text, code, document)
+        cause = f"cannot {call}: the API server answered {code} ({said})"
+    raise Refusal(cause, remedy, code, document)
 
 
 def retry_after(headers: Mapping[str, str]) -> float:
@@ -211,10 +209,6 @@ def retry_after(headers: Mapping[str, str]) -> float:
 
 def _said(status: Json) -> str:
     return str(status.get("message", "")).strip()[:MESSAGE_LIMIT]
-
-
-def _squeezed(text: str) -> str:
-    return text.lower().replace(" ", "")
 
 
 def _is_bad_certificate(error: BaseException | None) -> bool:

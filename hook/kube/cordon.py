@@ -5,8 +5,6 @@ read. So whatever becomes of this process, the node itself says what there is to
 A file on the node repeats it, for when the API server cannot be asked.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -206,8 +204,8 @@ class Cordon:
             else:
                 if node["metadata"]["resourceVersion"] == version:
                     raise KubeError(
-                        f"the API server accepted a patch of node {self._node} and changed "
-                        "nothing; look for an admission webhook that undoes it"
+                        f"the API server accepted a patch of node {self._node} and changed nothing",
+                        "look for an admission webhook that undoes it",
                     )
         self._remember(_standing(node))
         return node
@@ -239,6 +237,7 @@ class Cordon:
         except Refusal as refusal:
             if refusal.code == 404:
                 raise KubeError(
-                    f"the cluster at {self._api.server} has no node {self._node}; correct NODE_NAME"
+                    f"the cluster at {self._api.server} has no node {self._node}",
+                    "correct NODE_NAME",
                 ) from None
             raise

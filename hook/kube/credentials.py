@@ -3,8 +3,6 @@
 There is no third choice: an administrator's ~/.kube/config may name some other cluster.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import ssl
@@ -39,7 +37,7 @@ def connect() -> httpx2.Client:
         options["verify"].verify_flags &= ~ssl.VERIFY_X509_STRICT
         return httpx2.Client(**options, headers={"User-Agent": f"gpuhook/{__version__}"})
     except (OSError, yaml.YAMLError, httpx2.InvalidURL, *_MALFORMED) as error:
-        raise ConfigError(f"cannot use {source}: {_reason(error)}; mend it") from None
+        raise ConfigError(f"cannot use {source}: {_reason(error)}", "mend it") from None
 
 
 def _from_files(paths: list[str]) -> SingleConfig:
@@ -94,7 +92,7 @@ def _from_pod() -> SingleConfig:
     account = identity.in_pod(identity.SERVICE_ACCOUNT)
     if "KUBERNETES_SERVICE_HOST" not in os.environ or not os.path.exists(f"{account}/token"):
         raise ConfigError(
-            "no Kubernetes credentials; run in a pod with a service account, or set KUBECONFIG"
+            "no Kubernetes credentials", "run in a pod with a service account, or set KUBECONFIG"
         )
     config = KubeConfig.from_service_account(account).get()
     assert config is not None

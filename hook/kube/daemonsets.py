@@ -1,11 +1,10 @@
 """What `helm uninstall` needs to know of the chart's DaemonSets."""
 
-from __future__ import annotations
-
 import time
-from collections.abc import Callable
 
+from hook import log
 from hook.kube.api import Api, Call, Json, KubeError, Refusal
+from hook.kube.pods import is_ready
 
 POLL_SECONDS = 1.0
 LINES_PER_NODE = 3
@@ -22,21 +21,19 @@ def find(api: Api, namespace: str, name: str, deadline: float) -> Json | None:
     return None if "deletionTimestamp" in found["metadata"] else found
 
 
-def wait_until_ready(
-    api: Api, namespace: str, name: str, timeout: float, report: Callable[[str], None]
-) -> None:
+def wait_until_ready(api: Api, namespace: str, name: str, timeout: float) -> None:
     deadline = time.monotonic() + timeout
     shown = ""
     while True:
         daemonset = find(api, namespace, name, deadline)
         if daemonset is None:
-            raise KubeError(f"there is no DaemonSet {namespace}/{name}; check its name")
+            raise KubeError(f"there is no DaemonSet {namespace}/{name}", "check its name")
         status = daemonset["status"]
         ready, wanted = status["numberReady"], status["desiredNumberScheduled"]
         if status.get("observedGeneration") == daemonset["metadata"]["generation"]:
             progress = f"{ready} of {wanted} nodes are done"
             if progress != shown:
-                report(shown := progress)
+                log.report(shown := progress)
             if ready >= wanted:
                 return
         if time.monotonic() >= deadline:
@@ -44,11 +41,11 @@ def wait_until_ready(
             # Helm deletes the pods next, and their logs with them.
             for node, last_words in unready:
                 for line in last_words.splitlines()[-LINES_PER_NODE:]:
-                    report(f"{node}: {line}")
+                    log.report(f"{node}: {line}")
             nodes = ", ".join(node for node, _ in unready) or "some nodes"
             raise KubeError(
-                f"gpuhook is still on {nodes} after {timeout:g} s; mend any cause that is named "
-                "above, and run `gpuhook node uninstall` there"
+                f"gpuhook is still on {nodes} after {timeout:g} s",
+                "mend any cause that is named above, and run `gpuhook node uninstall` there",
             )
         time.sleep(POLL_SECONDS)
 
@@ -64,20 +61,14 @@ def _unready_nodes(api: Api, daemonset: Json, deadline: float) -> list[tuple[str
             _last_words(pod),
         )
         for pod in api.send(call, deadline)["items"]
-        if not any(
-            (condition["type"], condition["status"]) == ("Ready", "True")
-            for condition in pod["status"].get("conditions", [])
-        )
+        if not is_ready(pod)
     )
 
 
 def _last_words(pod: Json) -> str:
     for container in pod["status"].get("initContainerStatuses", []):
-        for when, state in (
-            ("state", "terminated"),
-            ("lastState", "terminated"),
-            ("state", "waiting"),
-        ):
-            if message := container.get(when, {}).get(state, {}).get("message"):
-                return str(message)
+        now, last = container.get("state", {}), container.get("lastState", {})
+        for state in (now.get("terminated"), last.get("terminated"), now.get("waiting")):
+            if state and state.get("message"):
+                return str(state["message"])
     return ""

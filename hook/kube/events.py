@@ -1,7 +1,5 @@
 """Events on the node, for `kubectl describe node`."""
 
-from __future__ import annotations
-
 import time
 
 from hook import log

@@ -107,7 +107,7 @@ class Eviction:
                 if not self._has_cordoned:
                     raise
                 # There is no time to ask again, but what was learnt so far still stands.
-                outage = error.args[0]
+                outage = error.message
             time.sleep(max(0, min(POLL_SECONDS, deadline - time.monotonic())))
             if outage and self._force:
                 self._report(outage)
@@ -158,7 +158,7 @@ class Eviction:
         """Another node's list lacks our holders, which --force would then kill unasked."""
         if (own := identity.own_pod_uid()) and own not in known:
             raise KubeError(
-                f"this pod is not on node {self._node}; set NODE_NAME from spec.nodeName"
+                f"this pod is not on node {self._node}", "set NODE_NAME from spec.nodeName"
             )
 
     def _require_evictable(self, holders: list[Pod]) -> None:
@@ -166,13 +166,13 @@ class Eviction:
         for pod in holders:
             if pod.static:
                 raise KubeError(
-                    f"the static pod {pod} holds the driver, and no eviction can stop it; move its "
-                    "manifest out of the kubelet's directory, and run this again"
+                    f"the static pod {pod} holds the driver, and no eviction can stop it",
+                    "move its manifest out of the kubelet's directory, and run this again",
                 )
             if pod.uid == identity.own_pod_uid():
                 raise KubeError(
-                    f"this very pod, {pod}, holds the driver; run gpuhook in an init container, "
-                    "ahead of the containers that use the GPU"
+                    f"this very pod, {pod}, holds the driver",
+                    "run gpuhook in an init container, ahead of the containers that use the GPU",
                 )
 
     def _set(self, cordon: Cordon, holders: list[Pod], deadline: float) -> None:

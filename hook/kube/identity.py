@@ -1,7 +1,5 @@
 """Which node and pod this process is in, and where its credentials are."""
 
-from __future__ import annotations
-
 import os
 import re
 
@@ -21,10 +19,10 @@ def node_name() -> str:
     name = os.environ.get("NODE_NAME", "").strip()
     if not name:
         raise InputError(
-            "NODE_NAME is not set; set it to this node's name (in a pod, from spec.nodeName)"
+            "NODE_NAME is not set", "set it to this node's name (in a pod, from spec.nodeName)"
         )
     if not _NODE_NAME.fullmatch(name):
-        raise InputError(f"NODE_NAME is {quote(name)}, which no node can be called; correct it")
+        raise InputError(f"NODE_NAME is {quote(name)}, which no node can be called", "correct it")
     return name
 
 

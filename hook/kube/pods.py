@@ -1,7 +1,5 @@
 """The pods of one node, and the two ways to remove one."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from hook.kube.api import Api, Call, Json, Refusal
@@ -38,6 +36,11 @@ def on_node(api: Api, node: str, deadline: float, stale_ok: bool = False) -> dic
     return {pod.uid: pod for pod in pods}
 
 
+def is_ready(pod: Json) -> bool:
+    conditions = pod.get("status", {}).get("conditions", [])
+    return any((one["type"], one["status"]) == ("Ready", "True") for one in conditions)
+
+
 def _pod(item: Json) -> Pod:
     metadata = item["metadata"]
     mirrored = metadata.get("annotations", {}).get(_MIRROR)
@@ -50,10 +53,7 @@ def _pod(item: Json) -> Pod:
         daemon=any(owner["kind"] == "DaemonSet" for owner in metadata.get("ownerReferences", [])),
         terminating="deletionTimestamp" in metadata,
         finished=item.get("status", {}).get("phase") in ("Succeeded", "Failed"),
-        ready=any(
-            (condition["type"], condition["status"]) == ("Ready", "True")
-            for condition in item.get("status", {}).get("conditions", [])
-        ),
+        ready=is_ready(item),
         grace_seconds=metadata.get("deletionGracePeriodSeconds", 0),
         operand_labels=frozenset(
             key for key in selector if key.startswith(OPERAND_PREFIX) and selector[key] == "true"

@@ -1,7 +1,5 @@
 """Signals as an error, so that what was done to the node is undone on the way out."""
 
-from __future__ import annotations
-
 import contextlib
 import signal
 from collections.abc import Iterator
@@ -41,7 +39,7 @@ class StopSignals:
 
     def _stop(self, number: int, _: FrameType | None) -> None:
         self._ignore()
-        raise Stopped(f"stopped by {signal.Signals(number).name}; run this again to go on")
+        raise Stopped(f"stopped by {signal.Signals(number).name}", "run this again to go on")
 
     def _ignore(self) -> None:
         for number in self._earlier:

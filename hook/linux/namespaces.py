@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 
-from cgroups.location import unescape
 from hook import files
 from hook.errors import ContainerError
 from hook.files import Descriptor
@@ -59,7 +58,7 @@ class MountNamespace:
     def __init__(self, pid: int) -> None:
         if shares(pid, "mnt", 1):
             raise ContainerError(
-                f"process {pid} has the host's mount namespace; give the container one of its own"
+                f"process {pid} has the host's mount namespace", "give the container one of its own"
             )
         self._pid = pid
         self._may_return = True
@@ -97,8 +96,8 @@ class MountNamespace:
         except PermissionError:
             # crun closes its process to its own user, unless an engine's namespace is around both.
             raise ContainerError(
-                f"this user may not enter the namespaces of process {self._pid}; "
-                "start the container with Podman, with runc, or through gpuhook-runtime"
+                f"this user may not enter the namespaces of process {self._pid}",
+                "start the container with Podman, with runc, or through gpuhook-runtime",
             ) from None
 
     def claim(self, root: int) -> set[str]:
@@ -108,11 +107,11 @@ class MountNamespace:
         """
         root_id, prefix = descriptors.mount_id(root), descriptors.path_of(root) + "/"
         table = descriptors.read_own("mountinfo")
-        host_table = None
-        if not self._is_home:
-            host_table = os.fsdecode(
-                files.read_all(self._home_mounts, "mountinfo", 256 * files.MIB)
-            )
+        home = (
+            b""
+            if self._is_home
+            else files.read_all(self._home_mounts, "mountinfo", 256 * files.MIB)
+        )
         own = {root_id}
         escaped = prefix.replace("\\", "\\134").replace(" ", "\\040")
         for line in table.split("\n"):
@@ -122,8 +121,8 @@ class MountNamespace:
             mount, _, device, _, point, _, *tags = head.split(" ")
             if mount == root_id:
                 groups = [tag for tag in tags if tag.startswith("shared:")]
-                if groups and (host_table is None or f" {groups[0]} " in host_table):
-                    with Descriptor(os.open(unescape(point), os.O_PATH)) as fd:
+                if groups and (self._is_home or f" {groups[0]} ".encode() in home):
+                    with Descriptor(os.open(_unescape(point), os.O_PATH)) as fd:
                         mounts.stop_propagation(fd)
             elif tail.startswith(("tmpfs ", "proc ")) and _is_private(device, escaped, table):
                 own.add(mount)
@@ -134,7 +133,7 @@ def mounted_on(root: int) -> list[str]:
     """The paths in `root` that other mounts cover, but for those inside one another."""
     root_id, prefix = descriptors.mount_id(root), descriptors.path_of(root)
     rows = [line.split(" ") for line in descriptors.read_own("mountinfo").split("\n") if line]
-    points = {unescape(row[4]) for row in rows if row[1] == root_id}
+    points = {_unescape(row[4]) for row in rows if row[1] == root_id}
     inside = [point.removeprefix(prefix) for point in points if point.startswith(f"{prefix}/")]
     return [path for path in inside if not any(path.startswith(f"{one}/") for one in inside)]
 
@@ -142,3 +141,9 @@ def mounted_on(root: int) -> list[str]:
 def _is_private(device: str, prefix: str, table: str) -> bool:
     """Whether every mount of this filesystem lies under `prefix`."""
     return all(rest.split(" ", 2)[1].startswith(prefix) for rest in table.split(f" {device} ")[1:])
+
+
+def _unescape(field: str) -> str:
+    """Undo mountinfo's octal escapes."""
+    first, *escaped = field.split("\\")
+    return first + "".join(chr(int(part[:3], 8)) + part[3:] for part in escaped)

@@ -27,5 +27,7 @@ def mount_option(label: str) -> str:
     if not label or not is_enabled():
         return ""
     if '"' in label or not label.isprintable():
-        raise InputError(f"linux.mountLabel is {quote(label)}, which is no label; correct the spec")
+        raise InputError(
+            f"linux.mountLabel is {quote(label)}, which is no label", "correct the spec"
+        )
     return f',context="{label}"'

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from hook.driver.inventory import NVML, Gpu, Inventory, Mig
-from hook.errors import DeviceError, UnavailableError, quote
+from hook.driver.gpus.inventory import NVML
+from hook.errors import DeviceError, GpuhookError, UnavailableError, quote
 from hook.record import Record
 from hook.request.devices import is_mig, is_number
+from hook.request.model import CDI
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from hook.driver.nodes import Host
-
-_FALLEN = "is lost (it has fallen off the bus)"
+    from hook.driver.facts import Driver
+    from hook.driver.gpus.inventory import Gpu, Inventory
+    from hook.request.model import Request
 
 
 class GpuFaultError(UnavailableError):
@@ -23,78 +24,62 @@ class GpuFaultError(UnavailableError):
 class Selection(Record):
     # The parents of the MIG devices are among them.
     gpus: Sequence[Gpu]
-    # The GPU's minor, the GPU instance and the compute instance.
-    migs: Sequence[tuple[int, int, int]]
-    warnings: Sequence[str]
+    # Each with its GPU instance and compute instance.
+    migs: Sequence[tuple[Gpu, int, int]]
+    warnings: Sequence[str] = ()
 
 
-def select(names: Sequence[str], inventory: Inventory, host: Host) -> Selection:
-    if "all" in names:
-        return _everything(inventory, host)
-    known = _by_name(inventory)
+def select(request: Request, driver: Driver) -> Selection:
+    if "all" in request.devices:
+        return _everything(driver)
+    known = driver.inventory.look_up(request.devices)
     gpus: dict[str, Gpu] = {}
-    migs = []
-    for name in names:
-        if _canonical(name) not in known:
-            raise _not_found(name, inventory)
-        gpu, mig = known[_canonical(name)]
-        if fault := _fault(gpu, host):
+    migs = {}
+    for name in request.devices:
+        if name not in known:
+            error = _not_found(name, driver.inventory)
+            is_stale = request.way == CDI and isinstance(error, DeviceError)
+            raise out_of_date(error.cause) if is_stale else error
+        gpu, mig = known[name]
+        if fault := _fault(gpu, driver):
             raise GpuFaultError(
-                f"{label(gpu)} {fault}; ask for another GPU, and run `gpuhook doctor`"
+                f"{gpu.label()} {fault}", "ask for another GPU, and run `gpuhook doctor`"
             )
         gpus[gpu.bus_id] = gpu
-        if mig and gpu.minor is not None:
-            migs.append((gpu.minor, mig.gpu_instance, mig.compute_instance))
-    return Selection(tuple(gpus.values()), tuple(dict.fromkeys(migs)), ())
+        if mig:
+            instances = mig.gpu_instance, mig.compute_instance
+            if instances not in driver.devices.gpus[gpu.bus_id].migs:
+                raise GpuFaultError(
+                    f"{mig.uuid} is gone", "see `nvidia-smi -L` for the MIG devices"
+                )
+            migs[mig.uuid] = (gpu, *instances)
+    return Selection(tuple(gpus.values()), tuple(migs.values()))
 
 
-def label(gpu: Gpu) -> str:
-    if gpu.index is None:
-        return f"the GPU at {gpu.bus_id}"
-    return f"GPU {gpu.index} ({gpu.bus_id})" if gpu.bus_id else f"GPU {gpu.index}"
+def out_of_date(cause: str) -> DeviceError:
+    return DeviceError(
+        f"{cause}: the CDI spec is out of date", "run `gpuhook refresh`, or generate it again"
+    )
 
 
-def _fault(gpu: Gpu, host: Host) -> str:
-    return gpu.fault or (_FALLEN if host.is_off_the_bus(gpu.bus_id) else "")
+def _fault(gpu: Gpu, driver: Driver) -> str:
+    if not gpu.fault and driver.devices.gpus[gpu.bus_id].is_off_the_bus:
+        return "is lost (it has fallen off the bus)"
+    return gpu.fault
 
 
-def _everything(inventory: Inventory, host: Host) -> Selection:
+def _everything(driver: Driver) -> Selection:
     """The healthy ones: the pods that report a lost GPU ask for all, and must start."""
-    faults = [(gpu, _fault(gpu, host)) for gpu in inventory.gpus]
+    faults = [(gpu, _fault(gpu, driver)) for gpu in driver.inventory.gpus]
     gpus = tuple(gpu for gpu, fault in faults if not fault)
-    warnings = tuple(f"{label(gpu)} {fault}, and is left out" for gpu, fault in faults if fault)
+    warnings = tuple(f"{gpu.label()} {fault}, and is left out" for gpu, fault in faults if fault)
     if warnings and not gpus:
-        raise GpuFaultError(f"no GPU can be used: {warnings[0]}; run `gpuhook doctor`")
-    minors = [gpu.minor for gpu in gpus if gpu.minor is not None]
-    migs = tuple((minor, *ids) for minor in minors for ids in host.mig_instances(minor))
+        raise GpuFaultError(f"no GPU can be used: {warnings[0]}", "run `gpuhook doctor`")
+    migs = tuple((gpu, *ids) for gpu in gpus for ids in driver.devices.gpus[gpu.bus_id].migs)
     return Selection(gpus, migs, warnings)
 
 
-def _by_name(inventory: Inventory) -> dict[str, tuple[Gpu, Mig | None]]:
-    known: dict[str, tuple[Gpu, Mig | None]] = {}
-    for gpu in inventory.gpus:
-        index = "" if gpu.index is None else str(gpu.index)
-        for name in filter(None, (index, gpu.uuid, gpu.bus_id)):
-            known[name.lower()] = gpu, None
-        for mig in gpu.migs:
-            long_form = f"MIG-{gpu.uuid}/{mig.gpu_instance}/{mig.compute_instance}"
-            for name in (f"{index}:{mig.index}", mig.uuid, long_form):
-                known[name.lower()] = gpu, mig
-    return known
-
-
-def _canonical(name: str) -> str:
-    parts = name.lower().split(":")
-    if len(parts) <= 2 and all(map(is_number, parts)):
-        return ":".join(str(int(part)) for part in parts)
-    if len(parts) == 3 and len(name) < 32:
-        numbers = [*parts[:2], *parts[2].split(".")]
-        if len(numbers) == 4 and all(one and not one.strip("0123456789abcdef") for one in numbers):
-            return "{:04x}:{:02x}:{:02x}.{:x}".format(*(int(one, 16) for one in numbers))
-    return name.lower()
-
-
-def _not_found(name: str, inventory: Inventory) -> Exception:
+def _not_found(name: str, inventory: Inventory) -> GpuhookError:
     shown = quote(name)[1:-1] if len(name) <= 100 else quote(name)
     gpus = inventory.gpus
     if inventory.source != NVML and (
@@ -103,8 +88,8 @@ def _not_found(name: str, inventory: Inventory) -> Exception:
         or (is_number(name) and any(gpu.index is None for gpu in gpus))
     ):
         return GpuFaultError(
-            f"{shown}: cannot tell which device this is without NVML ({inventory.reason}); "
-            "run `gpuhook doctor`"
+            f"{shown}: cannot tell which device this is without NVML ({inventory.reason})",
+            "run `gpuhook doctor`",
         )
     indices = [gpu.index for gpu in gpus if gpu.index is not None]
     have = f"GPUs {min(indices)} to {max(indices)}" if len(indices) > 1 else "GPU 0"
@@ -113,4 +98,4 @@ def _not_found(name: str, inventory: Inventory) -> Exception:
     else:
         advice = f"this host has {have if indices else 'no GPU'}, as `gpuhook info` shows"
     # With no GPU at all, the fault is the host's, and `on-unavailable` applies.
-    return (DeviceError if gpus else GpuFaultError)(f"{shown}: unknown device; {advice}")
+    return (DeviceError if gpus else GpuFaultError)(f"{shown}: unknown device", advice)

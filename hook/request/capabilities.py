@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from hook.config.settings import CAPABILITIES
 from hook.errors import InputError, quote
-from hook.request.devices import is_legacy_image
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
+    from collections.abc import Sequence
 
     from hook.config import Config
 
@@ -17,22 +16,21 @@ DEFAULT = ("compute", "utility")
 _IMPLIED = {"video": "compute", "display": "graphics"}
 
 
-def requested(env: Mapping[str, str], config: Config, lenient: bool = False) -> tuple[str, ...]:
-    """`lenient` passes over names that are not supported."""
-    names = {name.strip() for name in env.get(VARIABLE, "").split(",")} - {""}
-    if "all" in names or (VARIABLE not in env and is_legacy_image(env)):
-        return with_implied(CAPABILITIES, config)
-    unsupported = sorted(names - {*config.supported_capabilities})
-    if unsupported and not lenient:
-        raise InputError(
-            f"{VARIABLE} has the unsupported capability {quote(unsupported[0])}; "
-            f"choose from {', '.join(('all', *config.supported_capabilities))}"
-        )
-    return with_implied(names or DEFAULT, config)
+def split(value: str) -> list[str]:
+    return sorted({name.strip() for name in value.split(",")} - {""})
 
 
-def with_implied(names: Iterable[str], config: Config) -> tuple[str, ...]:
+def check(names: Sequence[str], config: Config) -> None:
+    for name in () if "all" in names else names:
+        if name not in config.supported_capabilities:
+            raise InputError(
+                f"{VARIABLE} has the unsupported capability {quote(name)}",
+                f"choose from {', '.join(('all', *config.supported_capabilities))}",
+            )
+
+
+def with_implied(names: Sequence[str], config: Config) -> tuple[str, ...]:
     """The supported ones of `names`, and what they cannot work without, in a fixed order."""
-    chosen = {*names} & {*config.supported_capabilities}
+    chosen = {*(CAPABILITIES if "all" in names else names)} & {*config.supported_capabilities}
     chosen |= {_IMPLIED[name] for name in chosen if name in _IMPLIED}
     return tuple(name for name in CAPABILITIES if name in chosen)

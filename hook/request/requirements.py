@@ -3,40 +3,33 @@
 from __future__ import annotations
 
 from hook.errors import RequirementError, quote
-from hook.request.devices import is_legacy_image, is_number
+from hook.request.devices import is_number
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
+    from hook.request.model import Asked
+
     # The actual value for each key. "" is unknown, and a key that is absent does not apply.
     Facts = Mapping[str, str]
 
 SIZE_LIMIT = 16384
-_PREFIX = "NVIDIA_REQUIRE_"
-_TRUE = ("1", "t", "T", "true", "TRUE", "True")
 _KEYS = ("cuda", "driver", "arch", "brand")
 # The results of comparing the actual value with the wanted one under which each operator holds.
 _OPERATORS = {"=": (0,), "!=": (-1, 1), "<": (-1,), "<=": (-1, 0), ">": (1,), ">=": (0, 1)}
 
 
-def requested(env: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
-    if env.get("NVIDIA_DISABLE_REQUIRE") in _TRUE:
-        return ()
-    found = [
-        (name, value)
-        for name, value in sorted(env.items())
-        if name.startswith(_PREFIX) and not name.startswith(f"{_PREFIX}JETPACK")
-    ]
-    if is_legacy_image(env):
-        major_minor = ".".join([*env["CUDA_VERSION"].strip().split("."), "0"][:2])
-        if parse_version(major_minor) is None:
-            raise RequirementError(
-                f"CUDA_VERSION is {quote(env['CUDA_VERSION'])}, which is not a version; "
-                "correct it, or set NVIDIA_REQUIRE_CUDA"
-            )
-        found.append(("CUDA_VERSION", f"cuda>={major_minor}"))
-    return tuple(found)
+def requested(asked: Asked) -> Sequence[tuple[str, str]]:
+    if asked.requirements is None or not asked.legacy_cuda_version:
+        return asked.requirements or ()
+    major_minor = ".".join([*asked.legacy_cuda_version.strip().split("."), "0"][:2])
+    if parse_version(major_minor) is None:
+        raise RequirementError(
+            f"CUDA_VERSION is {quote(asked.legacy_cuda_version)}, which is not a version",
+            "correct it, or set NVIDIA_REQUIRE_CUDA",
+        )
+    return [*asked.requirements, ("CUDA_VERSION", f"cuda>={major_minor}")]
 
 
 def parse_version(text: str) -> list[int] | None:
@@ -53,7 +46,9 @@ def parse_version(text: str) -> list[int] | None:
 def enforce(requirements: Sequence[tuple[str, str]], each_gpu: Sequence[Facts]) -> list[str]:
     """Raise unless every requirement holds for every GPU. Returns warnings."""
     if sum(len(expression) + 1 for _, expression in requirements) > SIZE_LIMIT:
-        raise RequirementError(f"{_PREFIX}* is over {SIZE_LIMIT} characters in all; shorten it")
+        raise RequirementError(
+            f"NVIDIA_REQUIRE_* is over {SIZE_LIMIT} characters in all", "shorten it"
+        )
     distinct = {tuple(facts.items()): facts for facts in each_gpu}.values()
     warnings = [
         f"{quote(term)} in {origin[:64]} cannot be judged without NVML, and is taken to hold"
@@ -89,7 +84,8 @@ def _check(origin: str, expression: str, facts: Facts) -> list[str]:
         advice = "update the driver, or use an image for an earlier CUDA"
     raise RequirementError(
         f"unsatisfied condition: {quote(alternative)[1:-1]} ({origin}), "
-        f"since {key} is {facts[key]}; {advice}"
+        f"since {key} is {facts[key]}",
+        advice,
     )
 
 
@@ -103,8 +99,8 @@ def _judge(origin: str, term: str, facts: Facts) -> tuple[str, bool | None]:
     )
     if key not in _KEYS or operator not in _OPERATORS or not well_formed:
         raise RequirementError(
-            f"invalid expression {quote(term)} in {origin}; write terms such as cuda>=12.4, "
-            "driver<560, arch>=8.0 or brand=tesla"
+            f"invalid expression {quote(term)} in {origin}",
+            "write terms such as cuda>=12.4, driver<560, arch>=8.0 or brand=tesla",
         )
     if key not in facts:
         return key, True

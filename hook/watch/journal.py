@@ -1,7 +1,5 @@
 """Following events.jsonl, which every gpuhook process appends to and any of them may rotate."""
 
-from __future__ import annotations
-
 import io
 import os
 from collections.abc import Iterator

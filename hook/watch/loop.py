@@ -1,14 +1,12 @@
 """When a round is due, and who hears of what it found."""
 
-from __future__ import annotations
-
 import os
 import threading
 import time
 from collections.abc import Sequence
 from typing import NoReturn
 
-from hook import files, jsonio, log, places
+from hook import files, jsonio, log, paths
 from hook.driver.uevents import Uevents
 from hook.errors import GpuhookError, describe
 from hook.watch import children
@@ -31,17 +29,13 @@ POSTED = {
 }
 
 
-def report(line: str) -> None:
-    log.to_stderr(f"gpuhook: {line}")
-
-
 class Watch:
     def __init__(self, global_options: Sequence[str], ready_file: str, post_events: bool) -> None:
         self._round = [*global_options, "watch", "--once", "--json"]
         self._ready_file = ready_file
         self._metrics = Metrics()
-        self._outbox = Outbox(report, self._metrics.dropped.inc) if post_events else None
-        self._journal = Journal(f"{places.run_dir()}/{log.FILE_NAME}")
+        self._outbox = Outbox(self._metrics.dropped.inc) if post_events else None
+        self._journal = Journal(f"{paths.run_dir()}/{log.FILE_NAME}")
         self._last: Outcome | None = None
         self._lock = threading.Lock()
         for event in self._journal.read():
@@ -125,7 +119,7 @@ class Watch:
                     self._tell(Notice(reason, f"{subject}{event.get('msg', '')}", warning))
 
     def _tell(self, notice: Notice) -> None:
-        report(notice.message)
+        log.report(notice.message)
         if self._outbox:
             self._outbox.add(notice)
 

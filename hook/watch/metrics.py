@@ -1,19 +1,10 @@
 """The Prometheus metrics. Their names and labels are promises."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    ProcessCollector,
-    disable_created_metrics,
-    generate_latest,
-)
+import prometheus_client
+from prometheus_client import Counter, Gauge, Histogram
 
 from hook import __version__
 from hook.watch.outcome import STATES, Outcome
@@ -30,9 +21,9 @@ COUNTED = {
 
 class Metrics:
     def __init__(self) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = prometheus_client.CollectorRegistry()
+        prometheus_client.ProcessCollector(registry=registry)
 
         def gauge(name: str, text: str, *labels: str) -> Gauge:
             return Gauge(f"gpuhook_{name}", text, labels, registry=registry)
@@ -64,7 +55,7 @@ class Metrics:
         self._show_driver(Outcome())
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return prometheus_client.generate_latest(self._registry)
 
     def note_round(self, outcome: Outcome) -> None:
         self._show_driver(outcome)

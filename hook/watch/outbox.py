@@ -1,7 +1,5 @@
 """Kubernetes Events on their way out. An API server in trouble holds up nothing else."""
 
-from __future__ import annotations
-
 import collections
 import queue
 import threading
@@ -9,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hook import jsonio
+from hook import jsonio, log
 from hook.errors import GpuhookError
 from hook.watch import children
 
@@ -38,8 +36,8 @@ class Throttle:
 
 
 class Outbox:
-    def __init__(self, report: Callable[[str], None], count_dropped: Callable[[int], None]) -> None:
-        self._report, self._count_dropped = report, count_dropped
+    def __init__(self, count_dropped: Callable[[int], None]) -> None:
+        self._count_dropped = count_dropped
         self._throttle = Throttle()
         self._waiting: queue.Queue[Notice] = queue.Queue(CAPACITY)
         threading.Thread(target=self._deliver, daemon=True).start()
@@ -63,4 +61,4 @@ class Outbox:
                 children.run(["node", "post-events"], CHILD_SECONDS, jsonio.dumps(batch))
             except GpuhookError as error:
                 self._count_dropped(len(batch))
-                self._report(f"could not post Events on the node: {error}")
+                log.report(f"could not post Events on the node: {error}")

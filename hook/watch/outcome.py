@@ -1,7 +1,5 @@
 """What one round found and did. It is the JSON of `gpuhook watch --once`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from hook.record import Record

@@ -1,11 +1,10 @@
 """One round: look at the driver, refresh what is made from it, and repair lost access."""
 
-from __future__ import annotations
-
 from hook.cdi.refresh import refresh
 from hook.config import Config
 from hook.containers import health
-from hook.driver import inventory, state
+from hook.driver import state
+from hook.driver.gpus import cache
 from hook.errors import GpuhookError, describe
 from hook.watch.outcome import Outcome
 
@@ -34,7 +33,7 @@ def run(config: Config, config_path: str) -> Outcome:
 def _driver(config: Config) -> Outcome:
     current = state.observe(config)
     outcome = Outcome(current.name, current.message, current.version)
-    found = inventory.cached(migs=False) if current.name == state.READY else None
+    found = cache.read(migs=False) if current.name == state.READY else None
     if found is None:
         return outcome
     faults = [f"GPU {gpu.bus_id or gpu.index} {gpu.fault}" for gpu in found.gpus if gpu.fault]

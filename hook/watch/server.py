@@ -1,7 +1,5 @@
 """The HTTP side: /metrics and /healthz."""
 
-from __future__ import annotations
-
 import http.server
 import ipaddress
 import socket
@@ -32,8 +30,8 @@ def parse_address(text: str) -> tuple[str, int]:
     except ValueError:
         pass
     raise InputError(
-        f"cannot listen on {quote(text)}; give an IP address and a port, "
-        "such as 127.0.0.1:9412 or [::]:9412"
+        f"cannot listen on {quote(text)}",
+        "give an IP address and a port, such as 127.0.0.1:9412 or [::]:9412",
     )
 
 
@@ -51,8 +49,8 @@ class Server(socketserver.ThreadingTCPServer):
             super().__init__(address, _Handler)
         except OSError as error:
             raise InputError(
-                f"cannot listen on port {address[1]} of {address[0]} ({error.strerror}); "
-                "stop the other watch, or choose another address with --listen"
+                f"cannot listen on port {address[1]} of {address[0]} ({error.strerror})",
+                "stop the other watch, or choose another address with --listen",
             ) from None
 
     def start(self) -> None:

@@ -1,13 +1,11 @@
 """build.py TOOL_PREFIX: write dist/gpuhook/. TOOL_PREFIX + "gcc" is the compiler to use."""
 
-import importlib.util
 import os
 import py_compile
 import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parents[2]
@@ -15,7 +13,7 @@ sys.path.insert(0, str(PROJECT))
 
 import headers  # noqa: E402
 
-from hook.entry import PROGRAMS  # noqa: E402
+from hook import programs  # noqa: E402
 
 WORK = PROJECT / "build/bundle"
 
@@ -31,31 +29,18 @@ def collect(bundle: Path, tools: str) -> None:
         check=True,
     )
     internal = (WORK / "collected/_internal").rename(bundle / "_internal")
-    trim_pyroute2(internal)
+    restore_help(internal)
     libraries = [path for path in internal.rglob("*.so*") if not path.is_symlink()]
     subprocess.run([f"{tools}strip", "--strip-unneeded", *libraries], check=True)
     # The compiler builds in a path to its own libraries, where root must never look.
     subprocess.run(["patchelf", "--remove-rpath", *internal.rglob("_native.*")], check=True)
 
 
-def trim_pyroute2(internal: Path) -> None:
-    """Its __init__ imports the whole library, sqlite3 and unittest included. We need uevents."""
-    package = internal / "pyroute2"
-    (WORK / "empty.py").touch()
-    py_compile.compile(str(WORK / "empty.py"), str(package / "__init__.pyc"), "pyroute2", True)
-    script = (
-        "import sys, pyroute2.netlink.uevent\n"
-        "for module in sys.modules.values(): print(getattr(module, '__file__', ''))"
-    )
-    with tempfile.TemporaryDirectory() as directory:
-        Path(directory, "pyroute2").symlink_to(package)
-        loaded = subprocess.check_output([sys.executable, "-c", script], cwd=directory, text=True)
-        needed = {Path(path).resolve() for path in loaded.splitlines()}
-    for path in sorted(package.rglob("*"), reverse=True):
-        if path.is_file() and path not in needed:
-            path.unlink()
-        elif path.is_dir() and not any(path.iterdir()):
-            path.rmdir()
+def restore_help(internal: Path) -> None:
+    """The bundle saves megabytes by having no docstrings, but the commands' are their --help."""
+    for source in (PROJECT / "hook/cli").rglob("*.py"):
+        name = source.relative_to(PROJECT)
+        py_compile.compile(str(source), str(internal / name.with_suffix(".pyc")), str(name), True)
 
 
 def add_launchers(bundle: Path, tools: str) -> None:
@@ -73,12 +58,11 @@ def add_launchers(bundle: Path, tools: str) -> None:
         check=True,
     )
     subprocess.run(["patchelf", "--remove-rpath", launcher], check=True)
-    for name, module in PROGRAMS.items():
-        if importlib.util.find_spec(module):
-            # Not links: each finds its own name in /proc/self/exe, through any link to it.
-            directory = bundle / ("compat" if name.startswith("nvidia") else "bin")
-            directory.mkdir(exist_ok=True)
-            shutil.copy(launcher, directory / name)
+    # Not links: each finds its own name in /proc/self/exe, through any link to it.
+    for name in programs.NAMES:
+        directory = bundle / ("compat" if name.startswith("nvidia") else "bin")
+        directory.mkdir(exist_ok=True)
+        shutil.copy(launcher, directory / name)
 
 
 def main(tools: str) -> None:

@@ -15,11 +15,12 @@ analysis = Analysis(
     excludes=[
         *("cffi", "pycparser", "setuptools", "pkg_resources", "distutils", "_distutils_hack"),
         *("pygments", "markdown_it", "IPython", "pytest", "_pytest", "hypothesis", "mypy"),
-        *("tkinter", "unittest", "doctest", "pydoc", "pydoc_data", "pdb", "xmlrpc", "sqlite3"),
+        *("tkinter", "doctest", "pydoc", "pydoc_data", "pdb", "xmlrpc"),
         *("readline", "curses", "_pyrepl", "jeepney", "elftools", "_multibytecodec"),
         *(f"_codecs_{region}" for region in ("cn", "hk", "iso2022", "jp", "kr", "tw")),
     ],
     noarchive=True,
+    optimize=2,
 )
 loader = EXE(PYZ(analysis.pure), analysis.scripts, exclude_binaries=True, name="loader")
 COLLECT(loader, analysis.binaries, analysis.datas, name="collected")

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from hook import config, oci, places
-from hook.entry import PROGRAMS, runtime_args, shim
+from hook import config, oci, paths, programs
+from hook.entry import runtime_args, shim
 
 HERE = Path(__file__).parent
 PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
@@ -18,9 +18,9 @@ PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 def names() -> str:
     needs_python = {"config", "version", "help", "usage"}
     lists: dict[str, Iterable[str]] = {
-        "PROGRAM_NAMES": PROGRAMS,
-        "HOOK_NAMES": places.HOOK_NAMES,
-        "SHIM_NAMES": places.SHIM_NAMES,
+        "PROGRAM_NAMES": programs.NAMES,
+        "HOOK_NAMES": programs.HOOK_NAMES,
+        "SHIM_NAMES": programs.SHIM_NAMES,
         "CONFIG_NAMES": config.FILE_NAMES,
         "REQUEST_SIGNS": shim.SIGNS_OF_A_REQUEST,
         "CREATING_VERBS": runtime_args.CREATING_VERBS,
@@ -32,9 +32,9 @@ def names() -> str:
     constants = {
         "CONFIG_VARIABLE": config.PATH_VARIABLE,
         "DEFAULT_RUNTIMES": "\n".join(config.Config().runtimes),
-        "FALLBACK_PATH": places.FALLBACK_PATH,
+        "FALLBACK_PATH": programs.FALLBACK_PATH,
         "FINGERPRINT_LIMIT": shim.FINGERPRINT_LIMIT,
-        "RUN_DIR": places.SYSTEM_RUN_DIR,
+        "RUN_DIR": paths.SYSTEM_RUN_DIR,
         "SHIM_FIELD": f'"{oci.SHIM_FIELD}"',
         "SPEC_LIMIT": oci.SIZE_LIMIT,
         "WRAPPED_VARIABLE": shim.WRAPPED_VARIABLE,

@@ -7,6 +7,6 @@ sys.frozen = True
 # A start makes no garbage worth collecting. The commands that run for long turn this back on.
 gc.disable()
 
-from hook.entry import main  # noqa: E402
+from hook.main import main  # noqa: E402
 
 main()

@@ -1,5 +1,5 @@
 /* Calls with no GPU work in them, answered with no Python started. This mirrors hook.entry.shim,
- * hook.entry.prestart and hook.config, and knows only the plainest forms: whatever else it meets
+ * hook.entry.hooks and hook.config, and knows only the plainest forms: whatever else it meets
  * is left to them. The process is short-lived, so nothing is freed. */
 #include <ctype.h>
 #include <fcntl.h>
@@ -12,6 +12,8 @@
 
 #include "launcher.h"
 #include "names.h" /* Generated from the Python source: the names, options and limits. */
+
+#define SPACE " \t\r\n"
 
 struct text {
     char *data; /* NUL-terminated. NULL when it could not be read. */
@@ -78,7 +80,7 @@ static const char *find_config(void) {
     return NULL;
 }
 
-/* Reads what hook.config.shortcut wrote, provided that it was made from this very `config`. */
+/* Reads what hook.config wrote, provided that it was made from this very `config`. */
 static bool read_summary(const char *path, struct text config, struct settings *settings) {
     struct text summary = read_file(path, true);
     const char *fields[4] = {summary.data};
@@ -114,19 +116,20 @@ static bool has_escaped_name(const char *json) {
     return false;
 }
 
-/* The same word names our hook, so it counts only as a key. */
-static bool has_shims_note(const char *json) {
-    for (const char *at = json; (at = strstr(at, SHIM_FIELD));) {
-        at += strlen(SHIM_FIELD);
-        if (at[strspn(at, " \t\r\n")] == ':')
-            return true;
+/* What follows `quoted` where it is a key: the same word may be a value too. NULL if it is none. */
+static const char *value_of(const char *json, const char *quoted) {
+    for (const char *at = json; (at = strstr(at, quoted));) {
+        at += strlen(quoted);
+        at += strspn(at, SPACE);
+        if (*at == ':')
+            return at + 1 + strspn(at + 1, SPACE);
     }
-    return false;
+    return NULL;
 }
 
 static bool may_ask_for_gpu(struct text spec, const struct settings *settings) {
     if (!spec.data || strlen(spec.data) != spec.size || has_escaped_name(spec.data) ||
-        has_shims_note(spec.data))
+        value_of(spec.data, SHIM_FIELD))
         return true;
     for (const char *const *sign = REQUEST_SIGNS; *sign; sign++)
         if (strstr(spec.data, *sign))
@@ -220,28 +223,17 @@ void shortcut_shim(char **args) {
     args[-1] = called_as;
 }
 
-/* The state's bundle, or NULL unless the state is plainly sound. */
+/* The state's bundle. NULL if an annotation has that key too, or the path is not a plain one.
+ * Nothing else is checked: the runtime wrote the state, and has parsed the spec. */
 static char *bundle_of(struct text state) {
-    if (state.size > SPEC_LIMIT || !json_is_valid(state.data, state.size) || has_escaped_name(state.data))
-        return NULL;
-    const char *pid = json_member(state.data, "pid"), *at = json_member(state.data, "bundle");
-    size_t digits = pid ? strspn(pid, "0123456789") : 0;
-    if (!digits || digits > 9 || *pid == '0' || strchr(".eE", pid[digits]) || !at || *at != '"')
+    const char *at = state.size > SPEC_LIMIT ? NULL : value_of(state.data, "\"bundle\"");
+    if (!at || *at != '"' || value_of(at, "\"bundle\"") || has_escaped_name(state.data))
         return NULL;
     char *bundle = calloc(1, state.size), *end = bundle;
     for (at++; bundle && *at != '"'; *end++ = *at++)
-        if (*at == '\\' && *++at != '/')
+        if (!*at || (*at == '\\' && *++at != '/'))
             return NULL;
     return bundle && *bundle == '/' && bundle[1] ? bundle : NULL;
-}
-
-static bool is_sound(struct text spec) {
-    if (!json_is_valid(spec.data, spec.size))
-        return false;
-    const char *process = json_member(spec.data, "process"), *root = json_member(spec.data, "root");
-    return process && *process == '{' && root && *root == '{' &&
-           json_is_list_of(json_member(process, "env"), '"') &&
-           json_is_list_of(json_member(spec.data, "mounts"), '{');
 }
 
 void shortcut_hook(void) {
@@ -254,11 +246,8 @@ void shortcut_hook(void) {
         return;
     struct text state = read_descriptor(0, SPEC_LIMIT);
     char *bundle = state.data ? bundle_of(state) : NULL;
-    if (bundle) {
-        struct text spec = read_file(join(bundle, "/", "config.json"), false);
-        if (!may_ask_for_gpu(spec, &settings) && is_sound(spec))
-            _exit(0);
-    }
+    if (bundle && !may_ask_for_gpu(read_file(join(bundle, "/", "config.json"), false), &settings))
+        _exit(0);
     if (state.data && pwrite(copy, state.data, state.size, 0) == (ssize_t)state.size)
         dup2(copy, 0);
     close(copy);

@@ -61,7 +61,7 @@ def add_extras(prefix: Path, home: str) -> None:
         put(prefix / "lib/systemd/system" / unit.name, text)
     for name, data in manuals.shared_files().items():
         put(prefix / "share" / name, data)
-    for page in [PROJECT / "README.md", *PROJECT.glob("docs/*.md")]:
+    for page in [PROJECT / "README.md", PROJECT / "CHANGELOG.md", *PROJECT.glob("docs/*.md")]:
         put(prefix / "share/doc/gpuhook" / page.relative_to(PROJECT), page.read_bytes())
 
 

@@ -67,5 +67,9 @@ def seeds():
         "cache": [cache, old, old[:28] + bytes(4) + cache],
         "elf": [library("libcuda.so.1", bits, compat_note([535, 550])) for bits in (32, 64)],
         "request": [b"0,1:0,nvidia.com/gpu=2\ncompute,video\n0,7\n9.0.176\n\n/a:/b", b"all\nall"],
-        "requirement": [CUDA_REQUIREMENT.encode(), b"arch!=7.5,cuda<=13"],
+        "requirement": [
+            CUDA_REQUIREMENT.encode(),
+            b"arch!=7.5,cuda<=13",
+            b"cuda>=12.4 brand=tesla,driver>=470,driver<471 brand=nvidia,driver>=535,driver<536",
+        ],
     }

@@ -5,13 +5,13 @@ import json
 import os
 import tempfile
 
-from hook import request
 from hook.config import Config
 from hook.errors import GpuhookError, describe
 from hook.image import compat, ldcache
 from hook.image.elf import Elf
 from hook.oci import Spec
-from hook.request import requirements
+from hook.request import builder, environment, requirements
+from hook.request.model import HOOK, Untouched
 
 ADDITIONS = [
     ldcache.Entry(name, f"/driver/{name}", 0x303)
@@ -72,15 +72,16 @@ def container_request(data):
     """Each line is the value of one variable."""
     env = dict(zip(VARIABLES, os.fsdecode(data).split("\n"), strict=False))
     try:
-        asked = request.from_spec(spec_of(env), Config())
+        asked = builder.build(environment.read(spec_of(env), HOOK), Config())
+    except Untouched:
+        return
     except GpuhookError as error:
         _check_message(error)
         return
-    if asked:
-        assert all(name in env["NVIDIA_VISIBLE_DEVICES"] for name in asked.devices)
-        assert {*asked.needed} <= {*asked.capabilities} <= {*Config.supported_capabilities}
-        assert all(0 <= channel < 2**20 for channel in asked.imex_channels)
-        assert not asked.mig_management
+    assert all(name in env["NVIDIA_VISIBLE_DEVICES"] for name in asked.devices)
+    assert {*asked.needed} <= {*asked.capabilities} <= {*Config.supported_capabilities}
+    assert all(0 <= channel < 2**20 for channel in asked.imex_channels)
+    assert not asked.mig_management
 
 
 def requirement(data):

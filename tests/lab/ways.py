@@ -56,10 +56,12 @@ def _add_cdi_devices(document, names):
     """What an engine does with a CDI spec."""
     cdi = json.loads(checked(gpuhook("cdi", "generate", "--format=json")).stdout)
     devices = {device["name"]: device["containerEdits"] for device in cdi["devices"]}
+    user = document["process"]["user"]
     for edits in (cdi["containerEdits"], *(devices[name] for name in names)):
         document["process"]["env"] += edits.get("env", [])
         for node in edits["deviceNodes"]:
-            document["linux"]["devices"].append(spec.device(node["path"]))
+            owner = {"uid": user["uid"], "gid": node.get("gid", user["gid"])}
+            document["linux"]["devices"].append(spec.device(node["path"]) | owner)
             document["linux"]["resources"]["devices"].append(spec.allow(node["path"]))
         for hook in edits.get("hooks", []):
             document.setdefault("hooks", {}).setdefault(hook.pop("hookName"), []).append(hook)

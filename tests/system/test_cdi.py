@@ -14,6 +14,7 @@ from tests.lab import spec as lab_spec
 from tests.lab import system
 from tests.lab.base import BUNDLE, CHECKOUT, checked, run, sh, wait_for, write
 from tests.lab.engines import generations, report_of
+from tests.lab.ways import warnings
 
 pytestmark = pytest.mark.labs("v1-systemd")
 engines = lab_engines.engines
@@ -103,6 +104,21 @@ def test_the_units_follow_the_driver(host, engines, gpuhook):
 
 
 @generations("podman", slow=["old"])
+def test_a_node_keeps_its_group_and_a_user_without_it_is_told(host, engines, gpuhook):
+    engines.start_podman()
+    node = host.gpus[0].node
+    os.chown(node, 0, 44)
+    os.chmod(node, 0o660)
+    refreshed(gpuhook)
+    flags = ("--user=1000:1000", "--device=nvidia.com/gpu=0")
+    seen = report_of(engines.podman_run(*flags, "--group-add=44"))["nodes"][node]
+    assert (seen["gid"], warnings()) == (44, [])
+    assert report_of(engines.podman_run(*flags)).allowed_minors == {host.gpus[0].minor}
+    (warning,) = warnings()
+    assert "other users cannot open" in warning and "--group-add 44" in warning
+
+
+@generations("podman", slow=["old"])
 def test_a_stale_spec_never_gives_another_device(host, engines, gpuhook):
     engines.start_podman()
     host.set_gpus(8, mig_capable=True)
@@ -179,7 +195,7 @@ def test_rootless_podman(host, engines, gpuhook):
 def test_a_spec_from_a_python_install(host, engines):
     """With no bundle there is no nvidia-cdi-hook, and the spec calls the command line."""
     engines.start_podman()
-    start = f"import sys; sys.path[:0] = [{str(CHECKOUT)!r}]; import hook.entry; hook.entry.main()"
+    start = f"import sys; sys.path[:0] = [{str(CHECKOUT)!r}]; import hook.main; hook.main.main()"
     sh(write(host.scratch / "bin/gpuhook", f"#!{sys.executable}\n{start}\n", 0o755), "refresh")
     assert f"{host.scratch}/bin/gpuhook" in SPEC.read_text()
     report = report_of(engines.podman_run("--device", "nvidia.com/gpu=2"))
@@ -269,16 +285,37 @@ def test_each_of_nvidias_verbs(host, containers, runtime, program, userns):
 
 @pytest.mark.labs("v2")
 @pytest.mark.parts("driver-535")
-@pytest.mark.parametrize(("host_branch", "image_branch"), [("535", "550"), ("550", "535")])
-def test_the_newer_libcuda_wins(host, containers, host_branch, image_branch):
+@pytest.mark.parametrize(
+    ("host_branch", "image_branch", "case", "cuda"),
+    [
+        ("535", "550", "", 12040),
+        ("550", "535", "", 12040),
+        ("535", "550", "geforce", 12020),
+        ("535", "550", "geforce, known", 12020),
+        ("535", "550", "another's geforce", 12040),
+        ("535", "550", "disabled", 12020),
+        ("535", "550", "disabled, but for the image", 12020),
+    ],
+)
+def test_the_newer_libcuda_wins_where_it_can_work(
+    host, containers, gpuhook, host_branch, image_branch, case, cuda
+):
+    if "geforce" in case:
+        host.gpus[0 if "another" in case else 2].name = "NVIDIA GeForce RTX 4090"
+    if "disabled" in case:
+        host.write_config("[features]\ndisable-cuda-compat-lib-hook = true")
     source = host.install(image_branch, root="/run/other").find("libcuda.so.5")
     host.install(host_branch)
     host.load(host_branch)
-    container = with_nvidias_edits(host, containers)
+    if "known" in case:
+        checked(gpuhook("info"))
+    # runc hands a hook with no env of its own the container's.
+    env = {"NVIDIA_CTK_CONFIG_FILE_PATH": str(write(host.scratch / "empty.toml", ""))}
+    container = with_nvidias_edits(host, containers, env=env if "image" in case else {})
     compat = container.rootfs / "usr/local/cuda/compat"
     write(compat / source.name, source.read_bytes())
     (compat / "libcuda.so.1").symlink_to(source.name)
-    assert container.report().cuda_version == 12040
+    assert container.report().cuda_version == cuda
 
 
 @pytest.mark.labs("v2")

@@ -1,12 +1,11 @@
-"""info, list, configure and explain, under our name and under NVIDIA's."""
+"""info, list and configure, under our name and under NVIDIA's."""
 
 import json
 import os
-from pathlib import Path
 
 import pytest
 
-from tests.lab.base import checked, write
+from tests.lab.base import LabError, checked, write
 from tests.lab.containers import product_program
 
 pytestmark = pytest.mark.labs("v2")
@@ -127,25 +126,23 @@ def test_nvidias_errors(nvidia_cli, args, message):
     assert message in line
 
 
-def test_explain_changes_nothing_and_tells_the_truth(host, containers, gpuhook):
-    container = containers.make(gpus="2")
-    bundle = container.write_spec()
-    host.write_config("[gpuhook]\nwait-seconds = 5")
-    plan = json.loads(checked(gpuhook("explain", "--json", bundle)).stdout)["plan"]
-    assert "c 195:5 rw" in checked(gpuhook("explain", bundle)).stdout
-    assert not Path("/var/lib/gpuhook").exists()
-    assert not Path("/run/gpuhook").exists()
-    assert not list(container.upper.iterdir())
+@pytest.mark.parts("driver-535")
+@pytest.mark.parametrize("program", ["gpuhook configure", "nvidia-container-cli configure -cu"])
+def test_configure_obeys_the_settings(host, containers, program):
+    newer = host.install("550", root="/run/other").find("libcuda.so.5")
+    host.install("535")
+    host.load("535")
+    name, _, verb = program.partition(" ")
 
-    container.start()
-    assert {node["path"] for node in plan["nodes"]} == set(container.report()["nodes"])
-    assert plan["driver"] == {"version": host.version, "cuda": "12.4"}
-    for link in plan["links"]:
-        assert container.exec("readlink", link["path"]).stdout.strip() == link["target"]
-    (mount,) = plan["mounts"]
-    assert Path(f"/proc/{container.pid}/root{mount['target']}").samefile(mount["source"])
+    def cuda_of(flags=""):
+        command = f"{product_program(name)} {verb} -d0 {flags} --pid=$pid $rootfs"
+        container = with_cli_hook(containers, host, command)
+        copy = write(container.rootfs / "usr/local/cuda/compat" / newer.name, newer.read_bytes())
+        copy.with_name("libcuda.so.1").symlink_to(copy.name)
+        return container.report().cuda_version
 
-
-def test_explain_without_a_request(containers, gpuhook):
-    result = checked(gpuhook("explain", "--json", containers.make().write_spec()))
-    assert json.loads(result.stdout) == {"format": 1, "plan": None, "reason": "it asks for no GPU"}
+    assert cuda_of() == 12040
+    with pytest.raises(LabError, match="unsatisfied condition"):
+        cuda_of("--require 'cuda>=13'")
+    host.write_config("disable-require = true\n[features]\ndisable-cuda-compat-lib-hook = true")
+    assert cuda_of("--require 'cuda>=13'") == 12020

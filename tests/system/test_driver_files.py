@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from hook.config import Config
-from hook.driver import stocking, store
+from hook.driver import store
+from hook.driver.store import build
 from tests.lab import system
 from tests.lab.base import sh
 from tests.lab.host import CONFIG, NVIDIA_CONFIG
@@ -164,7 +165,7 @@ def test_no_file_of_the_store_is_ever_writable_by_others(host, monkeypatch):
         modes.append(os.stat(target).st_mode)
 
     monkeypatch.setattr(shutil, "copyfile", watched_copy)
-    stocking.restock(Config(), host.version, ["utility"])
+    build.restock(Config(), host.version, ["utility"])
     assert modes
     assert not any(mode & 0o022 for mode in modes)
     assert sh("find", STORE, "!", "-type", "l", "-perm", "/022") == ""
@@ -172,6 +173,6 @@ def test_no_file_of_the_store_is_ever_writable_by_others(host, monkeypatch):
 
 def test_a_cuda_version_that_could_not_be_learnt_is_asked_for_again(host, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(stocking, "_cuda_version", lambda libraries: "")
-        assert store.find(Config(), host.version).cuda == ""
-    assert store.find(Config(), host.version).cuda == "12.4"
+        patch.setattr(build, "_cuda_version", lambda libraries: "")
+        assert store.find(Config(), host.version, read_only=False).cuda == ""
+    assert store.find(Config(), host.version, read_only=False).cuda == "12.4"

@@ -57,12 +57,12 @@ def block_information(host, index):
 
 
 def age_the_cache():
-    from hook.driver.inventory import checksum
+    from hook.driver.gpus.cache import checksum
 
     for path in RUN.glob("gpus-*.json"):
         document = json.loads(path.read_text())
         document["inventory"]["taken_at"] -= 60
-        document["checksum"] = checksum(repr(document["inventory"]))
+        document["checksum"] = checksum(document["inventory"])
         path.write_text(json.dumps(document))
 
 

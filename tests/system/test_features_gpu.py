@@ -344,14 +344,14 @@ def test_an_mps_directory_that_is_a_link_is_not_mounted(host, gpu):
 # Hosts.
 
 
-@both_ways
+@every_way
 def test_nodes_of_a_group_and_a_user_who_is_not_root(host, gpu):
     node = host.gpus[0].node
     os.chown(node, 0, 44)
     os.chmod(node, 0o660)
     container = gpu.start(user=(1000, 1000))
     seen = container.report()["nodes"][node]
-    assert (seen["mode"], seen["uid"], seen["gid"]) == (0o660, 0, 44)
+    assert (seen["mode"], seen["uid"], seen["gid"]) == (0o660, 1000 * (gpu.via == "cdi"), 44)
     if gpu.via == "shim":
         assert "44" in Path(f"/proc/{container.pid}/status").read_text().split("Groups:")[1].split()
     else:

@@ -221,6 +221,9 @@ def test_the_worst_cache_and_chains_of_links_take_bounded_memory(host, container
     command = [product_program("gpuhook-runtime"), "create", "-b", container.write_spec(), "name"]
     limited = ["/usr/bin/prlimit", f"--data={200 << 20}", "--cpu=20", *command]
     subprocess.run(limited, env={"PATH": str(stand_in.parent)}, check=True, timeout=180)
+    # That link has left the root to a hook. Without it, the shim merges the cache itself.
+    inside(container, "/usr/lib/firmware").unlink()
+    subprocess.run(limited, env={"PATH": str(stand_in.parent)}, check=True, timeout=180)
     assert DRIVER_DIR.encode() in inside(container, "/etc/ld.so.cache").read_bytes()
 
 

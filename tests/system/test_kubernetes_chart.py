@@ -306,7 +306,7 @@ def test_pods_start_after_the_default_runtime_is_uninstalled(node):
 def test_a_thread_does_not_bar_the_way_onto_the_node():
     script = """if True:
         import os, threading
-        from hook.kube.node.crossing import enter
+        from hook.node.enter import enter
         threading.Thread(target=threading.Event().wait, daemon=True).start()
         enter([os.open("/proc/1/ns/mnt", os.O_RDONLY)])
         print(os.readlink("/proc/self/ns/mnt"))"""

@@ -1,6 +1,7 @@
 """The launcher's shortcuts agree with Python, and a start imports only what it may."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -154,6 +155,13 @@ def test_the_hooks_shortcut_agrees_with_python(host, gpuhook, shortcuts_only, co
     odd = [
         sound.replace(*change) for change in (("/", r"\/"), ("1,", "0,"), ("1,", "1.0,"), ("}", ""))
     ]
+    asks = {"process": {"env": ["NVIDIA_VISIBLE_DEVICES=0"]}, "root": {"path": "/"}}
+    decoy, real = {"bundle": str(host.scratch)}, str(host.scratch / "gpu")
+    write(f"{real}/config.json", json.dumps(asks))
+    odd += [
+        json.dumps({"annotations": decoy, "pid": 1, "bundle": real}),
+        json.dumps({"pid": 1, "bundle": real, "annotations": decoy}),
+    ]
     taken = []
 
     @seeded
@@ -162,10 +170,13 @@ def test_the_hooks_shortcut_agrees_with_python(host, gpuhook, shortcuts_only, co
         write(host.scratch / "config.json", text)
         short = run(shortcuts_only / "gpuhook", "prestart", input=state)
         if took_shortcut(short):
-            taken.append(text)
             # With process 1 as the container, any request would be refused.
             full = gpuhook("prestart", "-debug", input=state)
-            assert (short.returncode, full.returncode, full.stderr) == (0, 0, "")
+            assert short.returncode == 0
+            # No runtime runs a hook for what it cannot parse, so the shortcut does not look.
+            assert full.returncode == 0 or re.search("input error: .*(spec|hook)$", full.stderr)
+            if not full.returncode:
+                taken.append(text)
 
     agree()
     assert len(taken) > 10

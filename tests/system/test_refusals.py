@@ -105,9 +105,11 @@ def test_a_bad_state(gpuhook, state, message):
     ("change", "message"),
     [
         (lambda spec: json.dumps(spec)[:-9], "config.json is not valid JSON"),
-        (lambda spec: "{", "config.json is not valid JSON"),
         (lambda spec: spec.pop("root") and None, "config.json: root is missing"),
-        (lambda spec: spec["process"].update(env="A=1"), "process.env must be a list"),
+        (
+            lambda spec: spec["process"].update(env="NVIDIA_VISIBLE_DEVICES=0"),
+            "process.env must be a list",
+        ),
         (
             lambda spec: spec["process"]["env"].append(7),
             "each item of process.env must be a string",

@@ -1,6 +1,7 @@
 """Reading CDI specs, and the command lines of nvidia-ctk and nvidia-cdi-hook."""
 
 import json
+import re
 
 import pytest
 import yaml
@@ -8,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hook.cdi import generate, specs
-from hook.cli.nvidia_ctk import config, nvidia_ctk
-from hook.cli.nvidia_ctk.go_flags import respell
+from hook.cli.nvidia_ctk import config, nvidia_ctk, respell
 from hook.config import Config, parse
 from hook.config.schema import KEYS
 from hook.entry import cdi_hook
 from hook.errors import InputError
+from tests import damage
 
 names = st.lists(
     st.from_regex(r"[0-9]:?[0-9]?[0-9]|no|1e3", fullmatch=True), min_size=1, unique=True
@@ -40,12 +41,34 @@ def test_names_stay_text(device_names, syntax, mark):
     assert specs.summarise(saved).names == [f"a.com/b={name}" for name in device_names]
 
 
-@given(st.binary() | anything.map(lambda value: json.dumps(value).encode()))
+SPEC = {
+    **spec_of(["0", "all"]),
+    "containerEdits": {"mounts": [{"hostPath": "/lib/a"}], "hooks": [{"path": "/bin/b"}]},
+}
+
+
+@given(damage.document(SPEC, anything))
+def test_any_document_is_a_spec_or_has_a_reason(document):
+    try:
+        summary = specs.summarise(json.dumps(document).encode())
+    except ValueError as error:
+        assert str(error).startswith("it needs")
+        assert not isinstance(document, dict) or document | spec_of(["0", "all"]) != document
+    else:
+        devices = [one for one in document["devices"] if isinstance(one, dict)]
+        assert summary.names == [f"{document['kind']}={one['name']}" for one in devices] != []
+        assert {*summary.needs} <= {"/lib/a", "/bin/b", "/x"}
+
+
+@given(damage.text(yaml.safe_dump(SPEC).encode(), st.binary(max_size=1)))
 def test_any_file_is_a_spec_or_has_a_reason(data):
     try:
-        assert specs.summarise(data).names
+        summary = specs.summarise(data)
     except ValueError as error:
-        assert str(error)
+        assert re.match(r"it |.*line \d", str(error)) and str(error).isprintable()
+    else:
+        assert summary.names
+        assert all(name.rpartition("=")[2].encode() in data for name in summary.names)
 
 
 def test_a_later_directory_wins_and_a_conflict_hides(tmp_path):

@@ -1,3 +1,5 @@
+import struct
+
 import jeepney
 import pytest
 from hypothesis import given
@@ -30,17 +32,26 @@ def test_the_listing_for_one_gpu():
     ]
 
 
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(sorted(ebpf._KNOWN_CODES)), st.binary(min_size=7, max_size=7))
-    )
+# Mostly registers that exist and jumps that land, or no program would get as far as running.
+instructions = st.builds(
+    struct.Struct("<BBhi").pack,
+    st.sampled_from(sorted(ebpf._KNOWN_CODES)),
+    st.sampled_from([source << 4 | target for source in range(10) for target in range(11)]),
+    st.sampled_from([*range(4)] * 5 + [-1, 100]),
+    st.integers(-(2**31), 2**31 - 1),
 )
-def test_any_program_ends_or_is_unreadable(instructions):
-    code = b"".join(bytes([opcode]) + rest for opcode, rest in instructions)
+
+
+@given(st.lists(instructions, min_size=1, max_size=6), st.booleans())
+def test_any_program_ends_or_is_unreadable(body, verdict):
+    # Wherever a short jump lands, the verdict follows.
+    ending = [struct.pack("<BBhi", 0xB7, 0, 0, verdict)] * 4 + [b"\x95" + bytes(7)]
     try:
-        assert ebpf.Program(code).allows(Rule("c", 1, 1)) in (True, False)
+        allowed = ebpf.Program(b"".join(body + ending)).allows(Rule("c", 1, 1))
     except ebpf.UnreadableError:
-        pass
+        assert any(one[1] & 0xF == 10 or one[2] > 3 for one in body)
+    else:
+        assert allowed == verdict or any(one[0] == 0x95 for one in body)
 
 
 @pytest.mark.parametrize(

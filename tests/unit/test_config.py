@@ -1,6 +1,7 @@
 import codecs
 import os
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -8,10 +9,11 @@ import tomlkit
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hook import config, places
+from hook import config, paths
 from hook.config import Config, schema
 from hook.config.parse import parse
 from hook.errors import ConfigError
+from tests import damage
 
 # As NVIDIA's packages install it.
 STOCK = """\
@@ -109,7 +111,14 @@ values = st.one_of(
 )
 
 
-@given(st.dictionaries(st.sampled_from(sorted(schema.KEYS)), values, min_size=1, max_size=3))
+def likely_value(key):
+    """Mostly of the default's type, since a value of any other is refused at once."""
+    default = getattr(Config, schema.KEYS[key].setting, None)
+    alike = {bool: st.booleans(), int: st.integers(0, 120)}.get(type(default), values)
+    return st.tuples(st.just(key), alike | values)
+
+
+@given(st.lists(st.sampled_from(sorted(schema.KEYS)).flatmap(likely_value), max_size=2).map(dict))
 def test_any_values_load_or_are_blamed_on_their_line(chosen):
     lines = [f"{key} = {tomlkit.item(value).as_string()}" for key, value in chosen.items()]
     try:
@@ -123,17 +132,21 @@ def test_any_values_load_or_are_blamed_on_their_line(chosen):
                 assert getattr(loaded, schema.KEYS[key].setting) == value
 
 
-@given(st.binary(max_size=60) | st.text('a=["].\n#\\1 ', max_size=30).map(str.encode))
-def test_any_bytes_load_or_give_a_config_error(data):
+@given(
+    damage.text("# a\n[gpuhook]\nwait-seconds = 7 # b\n", st.text('a=["].\n#\\1 \0é', max_size=2))
+)
+def test_a_damaged_file_loads_as_toml_has_it_or_gives_a_config_error(text):
     try:
-        assert isinstance(settings_of(data), Config)
+        loaded = settings_of(text)
     except ConfigError as error:
         assert "c.toml" in str(error)
+    else:
+        assert loaded.wait_seconds == tomllib.loads(text).get("gpuhook", {}).get("wait-seconds", 60)
 
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(places, "run_dir", lambda: str(tmp_path / "run"))
+    monkeypatch.setattr(paths, "run_dir", lambda: str(tmp_path / "run"))
     return tmp_path / "config.toml"
 
 

@@ -66,16 +66,27 @@ def test_a_missing_library_is_named(ask, tmp_path):
     assert not caught.value.transient
 
 
-@pytest.mark.parametrize(("code", "retries"), [(10, 2), (999, 2), (18, 0), (4, 0)])
-def test_only_transient_errors_are_retried(monkeypatch, code, retries):
-    def fail(*_, **__):
-        raise NvmlError("no", code)
+@pytest.mark.parametrize(
+    ("code", "failures", "tries", "succeeds"),
+    [(10, 2, 3, True), (999, 1, 2, True), (999, 3, 3, False), (18, 1, 1, False), (4, 1, 1, False)],
+)
+def test_only_transient_errors_are_retried(monkeypatch, tmp_path, code, failures, tries, succeeds):
+    def gpus(*_, **__):
+        # Each try is a process of its own.
+        (tmp_path / str(os.getpid())).touch()
+        if len(os.listdir(tmp_path)) <= failures:
+            raise NvmlError("no", code)
+        return [{"index": 0}]
 
-    monkeypatch.setattr(queries, "gpus", fail)
-    seen = []
-    with pytest.raises(NvmlError) as caught:
-        ctypes_nvml.inventory(attempts=3, deadline=LONG, before_retry=seen.append)
-    assert (caught.value.code, len(seen)) == (code, retries)
+    monkeypatch.setattr(queries, "gpus", gpus)
+    retried = []
+    try:
+        outcome = ctypes_nvml.inventory(attempts=3, deadline=LONG, before_retry=retried.append)
+    except NvmlError as error:
+        outcome = error.code
+    assert outcome == ([{"index": 0}] if succeeds else code)
+    assert len(os.listdir(tmp_path)) == tries
+    assert [error.code for error in retried] == [code] * (tries - 1)
 
 
 def test_the_last_attempt_settles_for_a_faulty_gpu(monkeypatch):

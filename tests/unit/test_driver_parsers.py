@@ -2,50 +2,105 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hook.doctor import containers, kernel_log
-from hook.driver import inventory, kernel, owners, processes, procfs
-from hook.driver.inventory import Gpu
-from hook.driver.owners import Owner
+from hook.driver import kernel
+from hook.driver.gpus import cache, procfs
+from hook.driver.gpus.inventory import Gpu
+from hook.linux import processes
+from hook.upgrade import open_devices, owners
+from hook.upgrade.owners import Owner
+from tests import damage
+from tests.lab.base import CHECKOUT, sh
 
 ID = "0123456789abcdef" * 4
 UID = "0f0e6c1a-93a1-4b0e-8a57-1d2c3b4a5f60"
 ESCAPED = UID.replace("-", "_")
 words = st.text("abcXYZ-_", min_size=1)
 versions = st.from_regex(r"[1-9][0-9]{2}(\.[0-9]{1,3}){1,2}", fullmatch=True)
-# Near enough to each format to get past its first test.
-noise = st.lists(
-    st.text(max_size=4)
-    | st.sampled_from(
-        [
-            *" \n:/-,;.)0²",
-            "Device Minor:",
-            "4,1,1,-;NVRM: Xid (",
-            "pod",
-            "9" * 5000,
-            ") " + "1 " * 19,
-        ]
-    )
-).map("".join)
+noise = st.text(max_size=4) | st.sampled_from([*" \n:/-,;.)0²", "9" * 30])
 
 
-@given(noise)
-def test_no_text_breaks_a_parser(text):
-    assert kernel.parse_version(text) in ("", *text.split())
+@given(damage.text("NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.15  Tue Apr 8", noise))
+def test_a_damaged_version_line(line):
+    version = kernel.parse_version(line)
+    assert version in ("", *line.split())
+    assert version or "550.54.15" not in line.split()
+
+
+@given(damage.text("Model: \t Tesla T4\nDevice Minor: \t 3\nBus Location: 0000:01:00.0\n", noise))
+def test_a_damaged_description_of_a_gpu(text):
     assert all(":" not in key for key in kernel.parse_fields(text))
-    assert all(name in text for name in kernel.parse_majors(text[:999]))
-    assert len(procfs.parse({"0000:01:00.0": text})) <= 1
-    assert (owners.parse(text).unit or "") in text
-    assert all(path in text for path in processes.parse_maps(text).values())
-    assert (processes.parse_stat(text[:999]) or ("", 0))[0] in text
-    assert len(kernel_log.parse(text)) <= text.count("NVRM")
-    assert containers.parse_refusals(text.encode(), "") == {}
+    [gpu] = procfs.parse({"0000:01:00.0": text})
+    assert bool(gpu.fault) == (gpu.minor is None)
+    assert gpu.fault or str(gpu.minor) in text
+    assert gpu.minor == 3 or "\nDevice Minor: \t 3\n" not in text
+
+
+@given(damage.text("Character devices:\n195 nvidia\n509 nvidia-uvm\n\nBlock devices:\n", noise))
+def test_a_damaged_list_of_majors(text):
+    majors = kernel.parse_majors(text)
+    assert all(name in text and str(major) in text for name, major in majors.items())
+    assert majors.get("nvidia-uvm") == 509 or "\n509 nvidia-uvm\n" not in text
+
+
+@given(damage.text(f"1:cpu:/\n0::/kubepods-pod{ESCAPED}.slice/crio-{ID}.scope\n", noise))
+def test_a_damaged_cgroup_names_no_stranger(text):
+    owner = owners.parse(text)
+    assert owner.container == ID or not re.search(rf"^0::.*/crio-{ID}\.scope$", text, re.MULTILINE)
+    assert all(name in text.replace("_", "-") for name in (owner.container, owner.pod) if name)
+    assert (owner.unit or "") in text
+
+
+MAPS = ("1000-2000 rw-s 0 00:05 9   /dev/nvidia0\n", "3000-4000 r-xp 0 08:01 7   /lib/a b.so\n")
+
+
+@given(damage.text(MAPS[0], noise))
+def test_a_damaged_mapping_hides_no_other(line):
+    found = open_devices.parse_maps(f"{line}\n{MAPS[1]}")
+    assert found.pop("3000-4000") == "/lib/a b.so"
+    assert all(path.startswith("/") and path in line for path in found.values())
+
+
+@given(damage.text(f"S {'10 ' * 18}4242 0 0", noise.filter(lambda text: ")" not in text)))
+def test_a_damaged_status(rest):
+    words = rest.split()
+    if status := processes.parse_stat(f"7 (sh) {rest}\n"):
+        assert (status.state, status.started) == (words[0], int(words[19]))
+    else:
+        assert not "".join(words[19:20]).isdecimal()
+
+
+XID = "4,9,2500000,-;NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus\n"
+
+
+@given(damage.text(XID, noise | st.just("9" * 5000)))
+def test_a_damaged_kernel_record_hides_no_other(record):
+    *damaged, sound = kernel_log.parse(f"{record}\n{XID}")
+    assert sound == kernel_log.Complaint(79, "0000:3b:00.0", 2.5)
+    assert len(damaged) <= 1 and all(str(one.xid) in record for one in damaged)
+
+
+REFUSAL = {"kind": "refusal", "time": "3", "msg": "no GPU", "container": "web"}
+
+
+@given(
+    damage.text(json.dumps(REFUSAL), noise)
+    | damage.document(REFUSAL, st.none() | st.integers() | st.lists(noise)).map(json.dumps)
+)
+def test_a_damaged_event_hides_no_refusal(line):
+    last = json.dumps({**REFUSAL, "container": "db"})
+    found = containers.parse_refusals(f"{line}\n{last}".encode(), "2")
+    assert found["no GPU"][-1] == "db"
+    assert sum(map(len, found.values())) <= 1 + ('"refusal"' in line)
 
 
 @given(versions, st.sampled_from(["x86_64 Kernel Module", "Open Kernel Module for aarch64"]))
@@ -112,7 +167,7 @@ def test_a_usable_gpu_keeps_its_index(fates):
 def test_the_checksum_notices_a_changed_character(text, data):
     at = data.draw(st.integers(0, len(text) - 1))
     other = data.draw(st.sampled_from("0123456789").filter(lambda char: char != text[at]))
-    assert inventory.checksum(text) != inventory.checksum(text[:at] + other + text[at + 1 :])
+    assert cache.checksum(text) != cache.checksum(text[:at] + other + text[at + 1 :])
 
 
 @pytest.mark.parametrize(
@@ -139,7 +194,9 @@ def test_owners(path, owner):
 
 @given(st.text(), st.integers(0, 2**63))
 def test_a_process_name_cannot_forge_its_status(name, started):
-    assert processes.parse_stat(f"7 ({name}) S {'0 ' * 18}{started} 0 0\n") == ("S", started)
+    assert processes.parse_stat(f"7 ({name}) S {'0 ' * 18}{started} 0 0\n") == processes.Status(
+        name, "S", started
+    )
 
 
 @given(st.integers(1, 2**47), st.text("ab (c)").map(lambda name: f"/{name}x"))
@@ -147,7 +204,7 @@ def test_maps(start, path):
     text = (
         f"{start:08x}-{start + 1:08x} rw-s 00000000 00:05 9     {path}\n1-2 rw-p 0 00:00 0 [heap]"
     )
-    assert processes.parse_maps(text) == {f"{start:x}-{start + 1:x}": path}
+    assert open_devices.parse_maps(text) == {f"{start:x}-{start + 1:x}": path}
 
 
 @given(
@@ -173,24 +230,27 @@ def test_a_signal_reaches_only_the_process_that_was_meant(monkeypatch, has_pidfd
     if not has_pidfds:
         monkeypatch.setattr(processes, "_send_by_pidfd", lambda *_: False)
     with subprocess.Popen(["sleep", "600"]) as child:
-        started = processes.status(child.pid)[1]
+        started = processes.status(child.pid).started
         assert not processes.send(child.pid, started - 1, signal.SIGKILL)
         assert processes.send(child.pid, started, signal.SIGTERM)
     assert child.returncode == -signal.SIGTERM
-    assert not processes.send(os.getpid(), processes.status(os.getpid())[1], 0)
+    assert not processes.send(os.getpid(), processes.status(os.getpid()).started, 0)
 
 
 @pytest.mark.parametrize("has_statx", [True, False])
 def test_open_devices(monkeypatch, has_statx):
     if not has_statx:
-        monkeypatch.setattr(processes, "_statx", None)
+        monkeypatch.setattr(open_devices, "_statx", None)
     with open("/dev/full"):
-        assert (1, 7) in set(processes.open_devices(os.getpid()))
-    assert (1, 7) not in set(processes.open_devices(os.getpid()))
+        assert (1, 7) in set(open_devices.opened(os.getpid()))
+    assert (1, 7) not in set(open_devices.opened(os.getpid()))
 
 
-def test_pid_1_gets_no_signal(monkeypatch):
-    sent = []
-    monkeypatch.setattr(processes, "_send_by_pidfd", lambda _, number: not sent.append(number))
-    assert not processes.send(1, processes.status(1)[1], 0)
-    assert not sent
+def test_pid_1_gets_no_signal():
+    """In a PID namespace, where pid 1 is a shell that tells of each signal."""
+    send = f"import {processes.__name__} as p"
+    send += f"; print(p.send(1, p.status(1).started, {signal.SIGUSR1:d}))"
+    script = 'trap "echo signalled" USR1; "$@"; echo done'
+    unshare = ["unshare", *["--map-root-user"] * bool(os.geteuid()), "-pf", "--mount-proc"]
+    said = sh(*unshare, "sh", "-c", script, "sh", sys.executable, "-c", send, cwd=CHECKOUT)
+    assert said.split() == ["False", "done"]

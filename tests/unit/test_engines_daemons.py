@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from hook import cdi, paths, programs
+from hook.cdi import generate, refresh
 from hook.cli.commands import install, uninstall
-from hook.engines import crio, daemons, docker, host, k3s, ledger, setup
+from hook.engines import crio, daemons, docker, install_record, k3s, setup
 from hook.engines.base import Options
 from hook.engines.daemons import EngineError, Process
 from hook.errors import InputError
@@ -46,7 +48,7 @@ def test_k3s_restarts_to_leave_nvidias_program(tmp_path, running, monkeypatch):
     ours, link = tmp_path / "shim", tmp_path / "nvidia-container-runtime"
     ours.touch(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(host, "target_of", lambda name: str(ours))
+    monkeypatch.setattr(programs, "own", lambda name: str(ours))
     monkeypatch.setattr(k3s, "GENERATED_FILE", f"{tmp_path}/config.toml")
     running["k3s-server"] = []
 
@@ -67,8 +69,8 @@ def test_k3s_restarts_to_leave_nvidias_program(tmp_path, running, monkeypatch):
 
 
 def test_install_goes_by_the_file_that_the_engine_runs_with(tmp_path, running):
-    record = ledger.Ledger(str(tmp_path))
-    record.parts["docker"] = ledger.Installed(config_file="/staging/daemon.json")
+    record = install_record.InstallRecord(str(tmp_path))
+    record.parts["docker"] = install_record.Installed(config_file="/staging/daemon.json")
     assert setup.choose(["docker"], "", record)[0].config_file == "/staging/daemon.json"
     running["dockerd"] = ["--config-file=/live/daemon.json"]
     assert setup.choose(["docker"], "", record)[0].config_file == "/live/daemon.json"
@@ -79,7 +81,7 @@ def test_a_user_can_undo_the_edit_of_a_rootless_engine(tmp_path, running, monkey
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     path = tmp_path / "daemon.json"
     path.write_text("{ }")
-    with setup.opened_ledger() as record:
+    with setup.locked_record() as record:
         planned = setup.plan([docker.Docker(str(path))], Options(SHIM), record)
         setup.carry_out(planned, record, "never")
     assert SHIM in path.read_text()
@@ -90,25 +92,52 @@ def test_a_user_can_undo_the_edit_of_a_rootless_engine(tmp_path, running, monkey
 
 @pytest.mark.parametrize("had_spec", [False, True])
 def test_a_failed_install_keeps_a_spec_that_was_there(tmp_path, running, monkeypatch, had_spec):
-    def fail(*_):
-        raise EngineError("it did not start")
+    spec, daemon_json = tmp_path / "nvidia.yaml", tmp_path / "daemon.json"
 
-    withdrawn = []
-    monkeypatch.setattr(ledger, "default_directory", lambda: str(tmp_path))
+    def publish(*_):
+        spec.write_text(generate.HEADING)
+
+    def refuse_any_file(*_):
+        return "it will not start" * daemon_json.exists()
+
+    monkeypatch.setattr(cdi, "SPEC_PATH", str(spec))
+    monkeypatch.setattr(refresh, "_SET_ASIDE", str(tmp_path / "replaced.yaml"))
+    monkeypatch.setattr(paths, "SYSTEM_RUN_DIR", str(tmp_path))
+    monkeypatch.setattr(install_record, "default_directory", lambda: str(tmp_path))
     monkeypatch.setattr(setup, "require_root", lambda command: None)
-    monkeypatch.setattr(setup, "carry_out", fail)
-    monkeypatch.setattr(install.running, "settings", lambda: Options(SHIM).settings)
-    monkeypatch.setattr(install, "is_published", lambda: had_spec)
-    monkeypatch.setattr(install, "withdraw", lambda: withdrawn.append(True))
-    flags = ["--engine=docker", f"--engine-config={tmp_path}/d.json", "--no-links", "--no-units"]
-    assert isinstance(CliRunner().invoke(install.command, flags).exception, EngineError)
-    assert bool(withdrawn) != had_spec
+    monkeypatch.setattr(install.running, "settings", lambda **_: Options(SHIM).settings)
+    monkeypatch.setattr(install, "refresh", publish)
+    monkeypatch.setattr(docker.Docker, "config_problem", refuse_any_file)
+    if had_spec:
+        publish()
+    flags = ["--engine=docker", f"--engine-config={daemon_json}", "--no-links", "--no-units"]
+    error = CliRunner().invoke(install.command, flags).exception
+    assert isinstance(error, EngineError) and "it will not start" in str(error)
+    assert (spec.exists(), daemon_json.exists()) == (had_spec, False)
 
 
-@pytest.mark.parametrize("uninstall_program", ["true", "false"])
-def test_a_removal_that_fails_leaves_the_watcher_enabled(uninstall_program):
+# A unit is enabled, or active, while it has a file of that name.
+SYSTEMCTL = """systemctl() {
+  case "$*" in
+    stop*) shift; for unit; do rm -f "active-$unit"; done ;;
+    *" start "*) for unit; do :; done; touch "active-$unit" ;;
+    disable*) for unit; do :; done; rm "enabled-$unit" ;;
+  esac
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("uninstall_program", "goes"), [("true", True), ("false", False), ("touch record", False)]
+)
+def test_a_removal_that_fails_leaves_the_units_as_they_were(tmp_path, uninstall_program, goes):
     script = (Path(__file__).parents[2] / "packaging/packages/before_removal.sh").read_text()
     script = script.replace("/usr/lib/gpuhook/bin/gpuhook", uninstall_program)
-    script = script.replace("/run/systemd/system", "/").replace("systemctl", "echo")
-    said = subprocess.run(["sh", "-ec", script], capture_output=True, text=True, check=False).stdout
-    assert ("disable" in said) == (uninstall_program == "true")
+    script = script.replace("/run/systemd/system", "/")
+    script = script.replace("/var/lib/gpuhook/install.json", "record")
+    states = [tmp_path / "active-gpuhook-refresh.path", tmp_path / "enabled-gpuhook-watch.service"]
+    for state in states:
+        state.touch()
+    status = subprocess.run(["sh", "-ec", SYSTEMCTL + script], cwd=tmp_path, check=False).returncode
+    assert (status == 0) == goes
+    assert [state.exists() for state in states] == [not goes] * 2

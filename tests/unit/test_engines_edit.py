@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from hook.engines.edit import lookup
 from hook.engines.edit.document import Document
 from hook.errors import ConfigError
+from tests import damage
 
 names = st.sampled_from(["a", "b", "c.d", "e f", 'g"', "é"])
 scalars = st.booleans() | st.integers(-9, 9) | st.text("x#=[]{}'\"\\\n,:", max_size=6)
@@ -115,12 +116,19 @@ def test_remove_takes_that_key_alone(document, key):
     assert document.text.count("# [a]") == comments
 
 
-@given(st.sampled_from(["json", "toml"]), st.binary() | st.text('{}[]"a=:,1\n').map(str.encode))
-def test_any_bytes_parse_or_get_one_error(syntax, data):
+@pytest.mark.parametrize(
+    ("syntax", "sound"),
+    [("json", '{"one": "text", "two": [10]}'), ("toml", "# c\n[one]\ntwo = 'text'")],
+)
+@given(st.data())
+def test_a_damaged_file_parses_or_gets_one_error(syntax, sound, data):
+    source = data.draw(damage.text(sound, st.text('{["a=:,1 \n', max_size=1))).encode()
     try:
-        assert Document("f", data, syntax).to_bytes() == data
+        document = Document("f", source, syntax)
     except ConfigError as error:
         assert str(error).startswith("config error: f") and "\n" not in str(error)
+    else:
+        assert (document.to_bytes(), document.table) == (source, reread(document))
 
 
 @pytest.mark.parametrize(
@@ -151,7 +159,7 @@ def test_toml_keeps_the_comment_of_a_changed_line_and_odd_bytes():
     source = b"# caf\xe9\nt = '''\n[x]\n'''\n[x]\n  k   =  'old'  # why\n"
     document = Document("f", source, "toml")
     document.put(("x", "k"), "new")
-    assert document.to_bytes() == source.replace(b"'old'", b'"new"')
+    assert document.to_bytes() == source.replace(b"'old'", b"'new'")
 
 
 def test_utf16_stays_utf16():

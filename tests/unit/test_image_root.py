@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hook.image.root import Image, Root
+from hook.image.confined import Root
+from hook.image.root import Image
 from hook.linux import syscalls
 
 STEPS = st.lists(st.sampled_from(["a", "b", "c", "..", ".", "outside"]), min_size=1, max_size=4)

@@ -42,10 +42,11 @@ def test_only_what_changed_after_the_cache_is_searched(tmp_path):
 
 
 @given(st.binary() | st.text("/\0\n:#.a").map(str.encode))
-def test_any_bytes_in_a_loaders_configuration(tmp_path_factory, data):
+def test_any_bytes_in_a_loaders_configuration(tmp_path_factory, junk):
     root = tmp_path_factory.mktemp("root")
-    write(root / "etc/ld.so.conf", data)
-    assert unlisted(root) == []
+    write(root / "own/libown.so.1", library("libown.so.1"))
+    write(root / "etc/ld.so.conf", data := junk + b"\n/own\n")
+    assert unlisted(root) == [("libown.so.1", "/own/libown.so.1")]
     with Image(str(root)) as image:
         directories = search.musl_path(image, "/etc/ld.so.conf")
     assert os.fsencode("".join(directories)) == data.replace(b":", b"").replace(b"\n", b"")

@@ -10,6 +10,7 @@ from hook import __version__
 from hook.errors import ConfigError, InputError
 from hook.kube import api, cordon, credentials, identity
 from hook.kube.cordon import Mark
+from tests import damage
 
 CHART = Path(__file__).parents[2] / "packaging/helm/gpuhook"
 KUBECONFIG = """\
@@ -44,10 +45,15 @@ def test_a_mark_is_read_back(cordoned, paused, since):
     assert cordon.parse_mark(mark.encode()) == mark
 
 
-@given(st.sampled_from(["format", "cordoned", "paused", "since"]), junk | st.lists(st.text()))
-def test_an_edited_mark_can_name_no_other_label(field, value):
-    mark = cordon.parse_mark(json.dumps({**json.loads(Mark().encode()), field: value}))
-    assert mark is None or all(label.startswith("nvidia.com/") for label in mark.paused)
+OPERANDS = ("nvidia.com/gpu.deploy.dcgm", "nvidia.com/gpu.deploy.validator")
+labels = st.sampled_from([OPERANDS[0], "nvidia.com/gpu.present", "kubernetes.io/os"])
+
+
+@given(damage.document(json.loads(Mark(True, OPERANDS, "now").encode()), labels | junk))
+def test_an_edited_mark_can_name_no_other_label(document):
+    if mark := cordon.parse_mark(json.dumps(document)):
+        assert mark.paused == tuple(document["paused"])
+        assert {*mark.paused} <= {*OPERANDS}
 
 
 @pytest.mark.parametrize("text", ["", "true", "[" * 100000, Mark().encode().replace("1", "2")])
@@ -55,8 +61,9 @@ def test_a_foreign_mark_is_not_ours(text):
     assert cordon.parse_mark(text) is None
 
 
-@given(st.text() | st.integers().map(str))
-def test_retry_after_is_a_pause(text):
+@given(st.integers(0, 10**9 - 1), st.text() | st.integers().map(str))
+def test_retry_after_is_a_pause(seconds, text):
+    assert api.retry_after({"retry-after": str(seconds)}) == seconds
     assert 0 <= api.retry_after({"retry-after": text}) < 1e9
 
 
@@ -117,15 +124,19 @@ def test_a_bad_kubeconfig_is_named_without_its_secrets(tmp_path, monkeypatch, te
     assert "secret-token" not in str(caught.value)
 
 
-@given(st.sampled_from(["clusters", "contexts", "users", "current-context"]), junk)
-def test_any_kubeconfig_is_used_or_refused(tmp_path_factory, key, value):
+# Damage to these parts need not stop it from being used.
+OPTIONAL = {"kind": "Config", "preferences": {"colors": True}, "extensions": [{"name": "x"}]}
+
+
+@given(damage.document(yaml.safe_load(KUBECONFIG) | OPTIONAL, junk))
+def test_any_kubeconfig_is_used_or_refused(tmp_path_factory, document):
     path = tmp_path_factory.mktemp("kube") / "config"
-    path.write_text(json.dumps({**yaml.safe_load(KUBECONFIG), key: value}))
+    path.write_text(json.dumps(document))
     with pytest.MonkeyPatch.context() as monkeypatch:
         try:
             assert connect(monkeypatch, path).base_url == "https://127.0.0.1:1"
         except ConfigError as error:
-            assert str(path) in str(error)
+            assert str(path) in str(error) and "secret-token" not in str(error)
 
 
 def test_the_users_own_kubeconfig_is_never_taken_unasked(tmp_path, monkeypatch):

@@ -11,13 +11,13 @@ import httpx2
 import pytest
 
 from hook.config import Config
-from hook.driver import prepare
 from hook.errors import UnavailableError
 from hook.kube import api, cordon, credentials, eviction, identity
 from hook.kube.api import Api, Call, KubeError
 from hook.kube.cordon import ANNOTATION, PAUSED, Cordon, Mark
 from hook.kube.eviction import Eviction
 from hook.kube.stopping import Stopped
+from hook.upgrade import prepare
 
 NODE = "node-a"
 LABEL = "nvidia.com/gpu.deploy.dcgm"
@@ -247,18 +247,20 @@ def test_a_run_that_cannot_read_the_node_speaks_of_an_old_cordon(server):
 
 
 @pytest.mark.parametrize("is_another_at_work", [False, True])
-def test_with_no_verdict_only_a_dead_runs_cordon_is_lifted(server, monkeypatch, is_another_at_work):
+def test_with_no_verdict_only_a_dead_runs_cordon_is_lifted(
+    server, monkeypatch, capfd, is_another_at_work
+):
     def judge(*_):
         raise UnavailableError("still loading")
 
     monkeypatch.setattr(prepare, "judge", judge)
-    monkeypatch.setattr(prepare.state, "is_changing", lambda: is_another_at_work)
+    monkeypatch.setattr(prepare.gate, "is_changing", lambda: is_another_at_work)
     server.crash()
     options = prepare.Options("1.2", PATIENCE, evict=True)
     with pytest.raises(UnavailableError):
-        prepare.carry_out(Config(), options, server.lines.append, pytest.fail)
+        prepare.carry_out(Config(), options, pytest.fail)
     assert server.is_clean() != is_another_at_work
-    assert ("may still be cordoned" in server.lines[-1]) == is_another_at_work
+    assert ("may still be cordoned" in capfd.readouterr().err) == is_another_at_work
 
 
 @pytest.mark.parametrize("has_crashed", [True, False])

@@ -8,8 +8,8 @@ import pytest
 
 from hook import files
 from hook.errors import ConfigError
-from hook.kube.node import chart_config
-from hook.kube.node.bundles import Bundles, digest
+from hook.node import chart_config
+from hook.node.bundles import Bundles, digest
 
 SETTING = '[gpuhook]\non-unavailable = "cpu"\n'
 

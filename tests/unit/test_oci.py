@@ -4,10 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hook import jsonio, oci, request
+from hook import jsonio, oci
 from hook.config import Config
 from hook.entry import runtime_args
 from hook.errors import GpuhookError, InputError, printable
+from hook.request import builder, environment
+from hook.request.model import HOOK, Untouched
+from tests import damage
 
 KEYS = ("process", "env", "args", "mounts", "capabilities", "bounding", "pid", "bundle", "source")
 documents = st.recursive(
@@ -31,7 +34,10 @@ def test_json_agrees_with_the_library(document, lead):
     assert json.loads(jsonio.dumps(document)) == document
 
 
-@given(st.text('{}[]",:\\u01.e-trueNaN \n', max_size=12))
+JSON = '{"a": [-10.5e1, true, null], "\\u00e9 b\\n": {"c": ""}}'
+
+
+@given(damage.text(JSON, st.text('{}[]",:\\u01.e- \n', max_size=1) | st.just("NaN")))
 def test_json_refuses_what_the_library_refuses(text):
     try:
         expected = json.loads(text, parse_constant=int)
@@ -42,29 +48,56 @@ def test_json_refuses_what_the_library_refuses(text):
         assert jsonio.loads(text.encode()) == expected
 
 
-@given(documents)
+STATE = {"ociVersion": "1.0.2", "id": "web", "status": "creating", "pid": 5, "bundle": "/b"}
+
+
+@given(damage.document(STATE, documents | st.sampled_from([0, 7, 2**31, True, "/c", "c"])))
 def test_any_state_is_sound_or_an_input_error(document):
     try:
         state = oci.parse_state(json.dumps(document).encode())
-    except InputError:
-        return
-    assert state.pid > 0
-    assert state.bundle.startswith("/")
+    except InputError as error:
+        assert "prestart or createRuntime hook" in str(error)
+        assert not isinstance(document, dict) or (
+            (repr(document.get("pid")), document.get("bundle")) != ("5", "/b")
+        )
+    else:
+        assert (state.pid, state.bundle) == (document["pid"], document["bundle"])
+        assert type(state.pid) is int and 0 < state.pid < 2**31
+        assert state.bundle.startswith("/")
 
 
 def test_an_old_runtimes_state():
     assert oci.parse_state(b'{"id": "a", "pid": 5, "bundlePath": "/b"}') == oci.State("a", 5, "/b")
 
 
-@given(documents)
+BY_VARIABLE = "NVIDIA_VISIBLE_DEVICES=0"
+BY_MOUNT = {"source": "/dev/null", "destination": "/var/run/nvidia-container-devices/1"}
+PROCESS = {
+    "args": ["sh"],
+    "env": ["PATH=/bin", BY_VARIABLE],
+    "capabilities": {"bounding": ["CAP_SYS_ADMIN"]},
+}
+
+
+@given(
+    damage.document({"process": PROCESS, "mounts": [{"source": "proc"}]}, documents)
+    | damage.document({"process": PROCESS, "mounts": [BY_MOUNT]}, documents)
+)
 def test_any_spec_gives_a_request_or_a_clear_error(document):
     try:
         spec = oci.Spec(json.dumps(document).encode(), "/b", "/b/config.json")
-        asked = request.from_spec(spec, Config(accept_volume_mounts=True))
+        asked = builder.build(environment.read(spec, HOOK), Config(accept_volume_mounts=True))
+    except Untouched:
+        asked = None
     except GpuhookError as error:
         assert "/b/config.json" in str(error)
+        return
+    if BY_MOUNT in (document.get("mounts") or []):
+        assert asked.devices == ("1",)
+    elif BY_VARIABLE in ((document.get("process") or {}).get("env") or []):
+        assert asked.devices == ("0",)
     else:
-        assert asked is None or asked.devices == ("0",)
+        assert asked is None
 
 
 @given(st.text())

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hook import request
 from hook.config import Config
 from hook.errors import InputError, RequirementError
-from hook.request import requirements
+from hook.request import builder, environment, requirements
+from hook.request.model import HOOK, SHIM, Untouched
 from tests.fuzz.samples import CUDA_REQUIREMENT
 from tests.fuzz.targets import FACTS, spec_of
 
@@ -34,10 +34,13 @@ GPUS = st.fixed_dictionaries(
 )
 
 
-def ask(config=None, every_capability=False, **variables):
+def ask(config=None, way=HOOK, **variables):
     env = {f"NVIDIA_{name.upper()}": value for name, value in variables.items()}
     spec = spec_of({"NVIDIA_VISIBLE_DEVICES": "0", **env})
-    return request.from_spec(spec, config or Config(), every_capability)
+    try:
+        return builder.build(environment.read(spec, way), config or Config())
+    except Untouched:
+        return None
 
 
 @given(
@@ -61,8 +64,8 @@ def test_capabilities_bring_what_they_imply_and_no_more(names):
     implied |= {"graphics"} if "display" in names else set()
     value = " , ".join(sorted(names))
     assert {*ask(driver_capabilities=value).capabilities} == names | implied
-    assert ask(every_capability=True, driver_capabilities=value).capabilities == EVERY
-    enforced = ask(Config(enforce_capabilities=True), True, driver_capabilities=value)
+    assert ask(way=SHIM, driver_capabilities=value).capabilities == EVERY
+    enforced = ask(Config(enforce_capabilities=True), SHIM, driver_capabilities=value)
     assert {*enforced.capabilities} == names | implied
 
 

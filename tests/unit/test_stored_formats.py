@@ -2,13 +2,13 @@
 
 import json
 
-from hook.apply import access, note
+from hook.apply import access, spec_record
 from hook.config import Config
 from hook.config.parse import parse
-from hook.driver import store
+from hook.driver.store import manifest
 from hook.engines.base import Engine
 from hook.engines.change import plan_uninstall
-from hook.engines.ledger import Ledger
+from hook.engines.install_record import InstallRecord
 from hook.engines.transaction import Transaction
 from hook.kube import cordon
 from hook.oci import Spec
@@ -82,9 +82,9 @@ def test_an_install_record_of_format_1_is_undone(tmp_path):
     edited_since = {"debug": True, "runtimes": {"nvidia": {"path": "/g"}}, "mtu": 9000}
     (tmp_path / "daemon.json").write_text(json.dumps(edited_since))
     (tmp_path / "link").symlink_to("/g")
-    engine, ledger = Engine(), Ledger(str(tmp_path))
+    engine, record = Engine(), InstallRecord(str(tmp_path))
     engine.name = "docker"
-    Transaction(plan_uninstall(engine, ledger), ledger, "safe").run()
+    Transaction(plan_uninstall(engine, record), record, "safe").run()
     assert json.loads((tmp_path / "daemon.json").read_text()) == {"debug": True, "mtu": 9000}
     assert [path.name for path in tmp_path.iterdir()] == ["daemon.json"]
 
@@ -119,10 +119,12 @@ def test_a_store_of_format_1_serves_a_driver_that_the_host_has_lost(tmp_path):
     (home / "views/compute+utility/lib/libnvidia-ml.so.1").symlink_to("libnvidia-ml.so.550.1")
     (home / "manifest.json").write_text(MANIFEST_1.replace("ROOT", str(tmp_path)))
 
-    libraries = store.read_current(Config(root=f"{tmp_path}/driver", store=str(tmp_path)), "550.1")
+    libraries = manifest.read_current(
+        Config(root=f"{tmp_path}/driver", store=str(tmp_path)), "550.1"
+    )
     assert (libraries.cuda, libraries.is_stored, libraries.is_installed) == ("12.4", True, False)
-    view = store.select(libraries, ["compute", "utility"])
-    assert store.is_whole(view)
+    view = libraries.view(["compute", "utility"])
+    assert manifest.is_whole(view)
     smi, nvml = view.files
     assert (smi.origin, smi.places) == ("/opt/nvidia-smi", ["/usr/bin/nvidia-smi"])
     assert (nvml.names, nvml.cache_flags) == (["libnvidia-ml.so.1"], 771)
@@ -135,7 +137,7 @@ def numbers(nodes):
 def test_a_shims_note_of_format_1_is_read_and_undone():
     spec = Spec(SPEC_WITH_NOTE_1.encode(), "/bundle", "/bundle/config.json")
     assert numbers(access.decode(spec.document["gpuhook"])) == [("/dev/nvidia3", 195, 3)]
-    assert note.undo(spec)
+    spec_record.undo(spec)
     deny_all = {"allow": False, "access": "rwm"}
     assert spec.document == {"linux": {"devices": [], "resources": {"devices": [deny_all]}}}
 

@@ -1,5 +1,6 @@
 import ipaddress
 import json
+import math
 import os
 
 import pytest
@@ -13,6 +14,7 @@ from hook.watch import journal, outbox, outcome
 from hook.watch.journal import Journal
 from hook.watch.metrics import Metrics
 from hook.watch.server import parse_address
+from tests import damage
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
@@ -68,10 +70,20 @@ def test_the_journal_copes_with_late_partial_and_damaged_lines(tmp_path):
     assert numbers(follower) == [5]
 
 
-@given(st.binary() | json_values.map(lambda value: json.dumps(value).encode()))
+EVENT = {"format": 1, "time": "now", "level": "info", "kind": "nvml", "msg": "it answered"}
+
+
+@given(
+    damage.document(EVENT, json_values).map(lambda event: json.dumps(event).encode())
+    | damage.text(json.dumps(EVENT).encode(), st.binary(max_size=2))
+)
 def test_no_line_breaks_the_journal(data):
-    event = journal.parse(data)
-    assert event is None or isinstance(event["kind"], str)
+    try:
+        document = json.loads(data.decode(errors="surrogateescape"), parse_constant=int)
+        is_event = document["format"] == 1 and isinstance(document["kind"], str)
+    except (ValueError, LookupError, TypeError):
+        is_event = False
+    assert journal.parse(data) == (document if is_event else None)
 
 
 def samples(metrics):
@@ -79,11 +91,17 @@ def samples(metrics):
     return {one.name: one.value for family in families for one in family.samples}
 
 
-@given(seconds=json_values, level=json_values)
+@given(
+    seconds=st.floats(0, 200) | st.sampled_from([-1, 1e9, math.nan]) | json_values,
+    level=json_values,
+)
 def test_no_field_breaks_the_metrics(seconds, level):
     metrics = Metrics()
     metrics.note_event({"kind": "nvml", "seconds": seconds, "level": level}, is_new=True)
-    assert 0 <= samples(metrics)["gpuhook_nvml_query_seconds_sum"] < 1e9
+    found = samples(metrics)
+    counted = found["gpuhook_nvml_query_seconds_count"], found["gpuhook_nvml_query_seconds_sum"]
+    is_a_duration = isinstance(seconds, int | float) and 0 <= seconds < 1e9
+    assert counted == ((1, seconds) if is_a_duration else (0, 0))
 
 
 def test_old_events_set_the_gauge_and_no_counter():
@@ -124,10 +142,16 @@ def test_any_address_is_read_back(address, port):
     assert parse_address(f"{host}:{port}") == (str(address), port)
 
 
-@given(st.text("[]:.019af% ") | st.text())
+typos = st.text("[]:.019af% ", max_size=1)
+
+
+@given(damage.text("10.1.2.3:9412", typos) | damage.text("[fe80::1:2]:9412", typos))
 def test_any_text_is_an_address_or_an_input_error(text):
     try:
         host, port = parse_address(text)
-    except InputError:
-        return
-    assert ipaddress.ip_address(host) and 0 < port < 65536
+    except InputError as error:
+        assert "give an IP address and a port" in str(error)
+    else:
+        named, _, number = text.strip().rpartition(":")
+        assert ipaddress.ip_address(host) == ipaddress.ip_address(named.strip("[]") or "127.0.0.1")
+        assert 0 < port == int(number) < 65536

@@ -1,13 +1,14 @@
-from __future__ import annotations
-
 from typing import Any
 
 import click
 
-from hook import cdi, log
-from hook.cdi import inject, specs
+from hook import log
+from hook.cdi import specs
 from hook.cli import cdi_output, running
 from hook.cli.output import json_option, print_json, print_table
+from hook.entry import hooks
+from hook.request.environment import INJECT_VERB
+from hook.request.model import CDI
 
 
 @click.group("cdi")
@@ -36,14 +37,14 @@ def list_devices(directories: tuple[str, ...], as_json: bool) -> None:
         print_json({"devices": devices, "problems": listing.problems})
         return
     for problem in listing.problems:
-        log.to_stderr(f"gpuhook: warning: {problem}")
+        log.report(f"warning: {problem}")
     if listing.devices:
         print_table(("Device", "Spec"), listing.devices.items())
     else:
         log.to_stderr(f"No CDI device in {' or '.join(directories)}; try `sudo gpuhook refresh`.")
 
 
-@command.command(cdi.INJECT_VERB, hidden=True)
+@command.command(INJECT_VERB, hidden=True)
 def run_hook() -> None:
     """The hook that a generated spec calls."""
-    inject.run()
+    hooks.run(CDI)

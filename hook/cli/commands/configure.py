@@ -1,4 +1,4 @@
-from __future__ import annotations
+from typing import Any
 
 import click
 
@@ -14,21 +14,9 @@ from hook.cli.running import settings
 @click.option("-r", "--require", metavar="EXPR", multiple=True, help="As in NVIDIA_REQUIRE_*.")
 @click.option("--no-cgroups", is_flag=True, help="Write no device rules.")
 @output.json_option
-def command(
-    rootfs: str,
-    pid: int,
-    device_lists: tuple[str, ...],
-    capabilities: str,
-    require: tuple[str, ...],
-    no_cgroups: bool,
-    as_json: bool,
-) -> None:
+def command(rootfs: str, pid: int, as_json: bool, **flags: Any) -> None:
     """Give GPUs to a container that has not yet switched to its root, ROOTFS."""
-    config = settings()
-    config = config.replace(no_cgroups=config.no_cgroups or no_cgroups)
-    chosen = options.parse_capabilities(capabilities, config)
-    request = injection.make_request(config, device_lists, chosen, require)
-    plan = injection.configure(request, pid, rootfs, config)
+    plan = injection.configure(flags, pid, rootfs, settings())
     if as_json:
         output.print_json({"plan": plan and plans.as_document(plan)})
     elif plan:

@@ -1,17 +1,16 @@
-from __future__ import annotations
-
 import math
 import os
 from typing import Any
 
 import click
 
-from hook import log, places
+from hook import log
 from hook.cli import output
 from hook.cli.running import settings
-from hook.driver import holders, kernel, prepare, status
+from hook.driver import kernel, status
 from hook.errors import InputError, quote
 from hook.record import plain
+from hook.upgrade import holders, prepare
 
 NOT_READY = 3
 EXIT_STATUS = {
@@ -48,8 +47,8 @@ def show_status(as_json: bool) -> None:
 
     Exits with 3 unless GPU containers can start.
     """
-    places.change_nothing()
-    _show_status(status.current(settings()), as_json)
+    config = settings(read_only=True)
+    _show_status(status.of(status.observe(config, read_only=True), config), as_json)
 
 
 @command.command("wait")
@@ -61,8 +60,7 @@ def wait(timeout: float | None, as_json: bool) -> None:
     Exits with 3 when the time is up.
     """
     config = settings()
-    status.wait(config, timeout)
-    _show_status(status.current(config), as_json)
+    _show_status(status.of(status.wait(config, timeout), config), as_json)
 
 
 @command.command("holders")
@@ -127,12 +125,11 @@ def run_prepare(
             output.print_json({"version": version, "dry_run": dry_run, **plain(outcome)})
 
     if dry_run:
-        places.change_nothing()
-        outcome = prepare.judge(settings(), options)
+        outcome = prepare.judge(settings(read_only=True), options)
     elif os.geteuid() != 0:
-        raise InputError("prepare unloads kernel modules; run it with sudo, or add --dry-run")
+        raise InputError("prepare unloads kernel modules", "run it with sudo, or add --dry-run")
     else:
-        outcome = prepare.carry_out(settings(), options, _report, on_failure=print_json)
+        outcome = prepare.carry_out(settings(), options, on_failure=print_json)
     print_json(outcome)
     if not as_json:
         output.print_line(f"{outcome.verdict}: {outcome.message}")
@@ -140,10 +137,6 @@ def run_prepare(
             output.print_line()
             _show_holders(outcome.holders)
     click.get_current_context().exit(EXIT_STATUS[outcome.verdict])
-
-
-def _report(line: str) -> None:
-    log.to_stderr(f"gpuhook: {line}")
 
 
 def _show_status(found: status.Status, as_json: bool) -> None:
@@ -178,4 +171,4 @@ def _show_holders(found: holders.Holders) -> None:
     modules = [(it.name, it.references, ",".join(it.used_by)) for it in found.modules]
     output.print_table(("Module", "References", "Used by"), modules)
     if found.unreadable:
-        _report(f"warning: {found.unreadable} processes could not be read; run this as root")
+        log.report(f"warning: {found.unreadable} processes could not be read; run this as root")

@@ -1,29 +1,24 @@
-from __future__ import annotations
-
 import click
 
 from hook import log
-from hook.cli import output
-from hook.cli.running import for_query, settings
-from hook.driver import inventory, ready_driver
-from hook.plan.selection import label
+from hook.cli import injection, output
+from hook.cli.running import settings
+from hook.driver.gpus import inventory
 
 
 @click.command("info")
 @output.json_option
 def command(as_json: bool) -> None:
     """Show the driver and its GPUs."""
-    driver = ready_driver(for_query(settings()))
-    libraries, found = driver.libraries, driver.inventory
+    driver = injection.query_driver(settings(), migs=True)
+    files, found = driver.files, driver.inventory
     if found.source != inventory.NVML:
-        log.to_stderr(f"gpuhook: warning: NVML failed ({found.reason}); this list is from procfs")
+        log.report(f"warning: NVML failed ({found.reason}); this list is from procfs")
     if as_json:
-        versions = {"version": libraries.version, "cuda": libraries.cuda, "root": libraries.root}
+        versions = {"version": files.version, "cuda": files.cuda, "root": files.root}
         output.print_json({"driver": versions, "source": found.source, "gpus": found.gpus})
         return
-    output.print_fields(
-        {"Driver": libraries.version, "CUDA": libraries.cuda, "Root": libraries.root}
-    )
+    output.print_fields({"Driver": files.version, "CUDA": files.cuda, "Root": files.root})
     output.print_line()
     rows: list[tuple[object, ...]] = []
     for gpu in found.gpus:
@@ -33,4 +28,4 @@ def command(as_json: bool) -> None:
     output.print_table(("Index", "Node", "Model", "UUID", "Bus", "Arch"), rows)
     for gpu in found.gpus:
         if gpu.fault:
-            output.print_line(f"{label(gpu)} {gpu.fault}; run `gpuhook doctor`")
+            output.print_line(f"{gpu.label()} {gpu.fault}; run `gpuhook doctor`")

@@ -1,18 +1,17 @@
-from __future__ import annotations
-
 import os
 from dataclasses import asdict
+from typing import Any
 
 import click
 
-from hook import cdi, places
+from hook import cdi, programs
 from hook.cdi.refresh import is_published, refresh, withdraw
 from hook.cli import cdi_output, changes, running
 from hook.cli.commands.refresh import show
 from hook.cli.output import print_line
 from hook.engines import setup
 from hook.engines.base import Options
-from hook.engines.host import LINK_DIRECTORY, Host
+from hook.engines.links_and_units import LINK_DIRECTORY, LinksAndUnits
 
 
 @click.command("install")
@@ -39,9 +38,6 @@ from hook.engines.host import LINK_DIRECTORY, Host
 def command(
     names: tuple[str, ...],
     engine_config: str,
-    set_as_default: bool,
-    restore_default: bool,
-    enable_cdi: bool,
     link_dir: str,
     no_links: bool,
     no_units: bool,
@@ -49,6 +45,7 @@ def command(
     no_restart: bool,
     force_restart: bool,
     as_json: bool,
+    **choices: Any,
 ) -> None:
     """Set the container engines up to use gpuhook.
 
@@ -59,20 +56,14 @@ def command(
     restart = changes.restart_policy(no_restart, force_restart)
     if engine_config and len({*names}) != 1:
         raise click.UsageError("--engine-config needs exactly one --engine.")
-    if set_as_default and restore_default:
+    if choices["set_as_default"] and choices["restore_default"]:
         raise click.UsageError("Give --set-as-default or --restore-default, not both.")
-    if dry_run:
-        places.change_nothing()
-    setup.require_root("install")
-    options = Options(
-        places.program("gpuhook-runtime"),
-        set_as_default=set_as_default,
-        restore_default=restore_default,
-        enable_cdi=enable_cdi,
-        settings=running.settings(),
-    )
-    host = Host("" if no_links else os.path.abspath(link_dir), not no_units)
-    with setup.opened_ledger() as record:
+    if not dry_run:
+        setup.require_root("install")
+    settings = running.settings(read_only=dry_run)
+    options = Options(programs.own("gpuhook-runtime"), settings=settings, **choices)
+    host = LinksAndUnits("" if no_links else os.path.abspath(link_dir), not no_units)
+    with setup.locked_record(dry_run) as record:
         engines = setup.choose(names, engine_config and os.path.abspath(engine_config), record)
         planned = setup.plan([host, *engines], options, record)
         refreshed = None
@@ -88,7 +79,7 @@ def command(
             finally:
                 if not record.installed and not had_spec:
                     withdraw()
-    changes.show(planned, as_json, refresh=refreshed and asdict(refreshed))
+    changes.show(planned, as_json, dry_run, refresh=refreshed and asdict(refreshed))
     if refreshed and not as_json:
         show(refreshed)
     elif not as_json:

@@ -1,22 +1,18 @@
-from __future__ import annotations
+from typing import Any
 
 import click
 
-from hook import pipeline
 from hook.cli import injection, options, output
-from hook.cli.running import for_query, settings
+from hook.cli.running import settings
 
 
 @click.command("list")
 @options.device_option("all")
 @options.capabilities_option("all")
 @output.json_option
-def command(device_lists: tuple[str, ...], capabilities: str, as_json: bool) -> None:
+def command(as_json: bool, **flags: Any) -> None:
     """List the host's nodes and files that a container would get."""
-    config = for_query(settings())
-    chosen = options.parse_capabilities(capabilities, config)
-    request = injection.make_request(config, device_lists, chosen).replace(needed=())
-    listing = injection.listing(pipeline.plan_for(request, config))
+    listing = injection.listing(flags, settings())
     if as_json:
         output.print_json(listing)
     else:

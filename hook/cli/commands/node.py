@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import json
 import os
 import signal
@@ -10,8 +8,8 @@ import click
 
 from hook import log
 from hook.errors import InputError
-from hook.kube.node import crossing, setup
-from hook.kube.node.bundles import Bundles
+from hook.node import enter, setup
+from hook.node.bundles import Bundles
 
 DIRECTORY = "/opt/gpuhook"
 API_SECONDS = 60
@@ -36,10 +34,6 @@ def _object_name(_: click.Context, __: click.Parameter, text: str) -> tuple[str,
     return (namespace, name) if text else None
 
 
-def _report(line: str) -> None:
-    log.to_stderr(f"gpuhook: {line}")
-
-
 directory_option = click.option(
     "--directory",
     metavar="DIR",
@@ -62,7 +56,7 @@ on_node_option = click.option("--on-node", is_flag=True, hidden=True)
 
 @click.group("node", cls=NodeGroup)
 def command() -> None:
-    """What gpuhook's Kubernetes pods run. They need hostPID and privileges."""
+    """What gpuhook's Kubernetes pods run. In a pod they need hostPID and privileges."""
 
 
 @command.command()
@@ -85,12 +79,12 @@ def run(
     ready = f"--ready-file={ready_file}"
     if not on_node:
         again = ["node", "run", "--on-node", f"--directory={directory}", ready, *options]
-        crossing.continue_on_node(directory, [*again, "--", *watch_options])
-    bundle = crossing.own_bundle()
-    setup.take_turn(_report)
+        enter.continue_on_node(directory, [*again, "--", *watch_options])
+    bundle = enter.own_bundle()
+    setup.take_turn()
     if not set_as_default:
         options.append("--restore-default")
-    setup.install(Bundles(directory), bundle, options, _report)
+    setup.install(Bundles(directory), bundle, options)
     program = str(bundle / "bin/gpuhook")
     os.execv(program, [program, "watch", ready, *watch_options])
 
@@ -100,7 +94,7 @@ def run(
 @click.argument("options", nargs=-1, type=click.UNPROCESSED, metavar="PREPARE_OPTIONS")
 def prepare(directory: str, options: tuple[str, ...]) -> None:
     """Run `gpuhook driver prepare --evict` on this pod's node."""
-    crossing.continue_on_node(directory, ["driver", "prepare", "--evict", *options])
+    enter.continue_on_node(directory, ["driver", "prepare", "--evict", *options])
 
 
 @command.command("driver-manager", hidden=True)
@@ -112,11 +106,11 @@ def prepare(directory: str, options: tuple[str, ...]) -> None:
 def driver_manager(directory: str, verb: str, version: str, timeout: str, force: bool) -> None:
     """`prepare`, as the GPU Operator calls it."""
     if not version.strip():
-        raise InputError("DRIVER_VERSION is not set; add it to the operator's driver.manager.env")
+        raise InputError("DRIVER_VERSION is not set", "add it to the operator's driver.manager.env")
     options = [f"--version={version.strip()}", *["--force"] * force]
     if (seconds := timeout.strip().removesuffix("s")) not in ("", "0"):
         options.append(f"--timeout={seconds}")
-    crossing.continue_on_node(directory, ["driver", "prepare", "--evict", *options])
+    enter.continue_on_node(directory, ["driver", "prepare", "--evict", *options])
 
 
 @command.command()
@@ -139,14 +133,14 @@ def uninstall(
         from hook.kube import daemonsets
         from hook.kube.api import Api
 
-        if daemonsets.find(Api(_report), *daemonset, time.monotonic() + API_SECONDS):
-            _report(f"the DaemonSet {'/'.join(daemonset)} exists, so gpuhook stays")
+        if daemonsets.find(Api(log.report), *daemonset, time.monotonic() + API_SECONDS):
+            log.report(f"the DaemonSet {'/'.join(daemonset)} exists, so gpuhook stays")
             return
     if not on_node:
         options = ["--on-node", f"--directory={directory}", f"--ready-file={ready_file}"]
-        crossing.continue_on_node(directory, ["node", "uninstall", *options])
-    setup.take_turn(_report)
-    setup.uninstall(Bundles(directory), crossing.own_bundle(), ready_file, _report)
+        enter.continue_on_node(directory, ["node", "uninstall", *options])
+    setup.take_turn()
+    setup.uninstall(Bundles(directory), enter.own_bundle(), ready_file)
 
 
 @command.command("await", hidden=True)
@@ -157,7 +151,7 @@ def await_daemonset(timeout: int, daemonset: tuple[str, str]) -> None:
     from hook.kube import daemonsets
     from hook.kube.api import Api
 
-    daemonsets.wait_until_ready(Api(_report), *daemonset, timeout, _report)
+    daemonsets.wait_until_ready(Api(log.report), *daemonset, timeout)
 
 
 @command.command(hidden=True)
@@ -173,6 +167,6 @@ def post_events() -> None:
     from hook.kube import events, identity
     from hook.kube.api import Api
 
-    api, deadline = Api(_report), time.monotonic() + API_SECONDS
+    api, deadline = Api(log.report), time.monotonic() + API_SECONDS
     for reason, message, warning in json.load(sys.stdin):
         events.post(api, identity.node_name(), reason, message, warning, deadline)

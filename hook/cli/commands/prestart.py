@@ -1,8 +1,7 @@
-from __future__ import annotations
-
 import click
 
-from hook.entry import prestart
+from hook.entry import hooks
+from hook.request.model import HOOK
 
 
 @click.command("prestart")
@@ -12,4 +11,4 @@ def command(context: click.Context) -> None:
 
     A runtime runs it, with the container's state on stdin.
     """
-    prestart.run(context.meta["config"])
+    hooks.run(HOOK, context.meta["config"])

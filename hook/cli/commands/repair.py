@@ -1,8 +1,5 @@
-from __future__ import annotations
-
 import click
 
-from hook import places
 from hook.cli import health, output
 from hook.containers.health import repair
 
@@ -17,9 +14,7 @@ def command(ids: tuple[str, ...], dry_run: bool, roots: tuple[str, ...], as_json
 
     Exits with 1 when one could not be repaired or examined.
     """
-    if dry_run:
-        places.change_nothing()
-    config, examined = health.examine(ids, roots)
+    config, examined = health.examine(ids, roots, read_only=dry_run)
     documents = []
     lines = []
     failed = False

@@ -1,11 +1,9 @@
-from __future__ import annotations
-
 import os
 import signal
 
 import click
 
-from hook import places
+from hook import paths
 from hook.cli.output import json_option, print_fields, print_json
 from hook.errors import InputError
 from hook.record import plain
@@ -52,8 +50,8 @@ def command(
         raise click.UsageError("--json needs --once.")
     if once and (events or ready_file):
         raise click.UsageError("--once posts no Events and keeps no ready file.")
-    if places.is_rootless():
-        raise InputError("watch changes the store and containers' cgroups; run it as root")
+    if paths.is_rootless():
+        raise InputError("watch changes the store and containers' cgroups", "run it as root")
     if once:
         context.exit(_once(as_json))
 

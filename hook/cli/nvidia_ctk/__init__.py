@@ -1,14 +1,13 @@
 """`nvidia-ctk`, for the scripts that people have. docs/nvidia-ctk.md lists what is supported."""
 
-from __future__ import annotations
+from collections.abc import Iterator
 
 import click
 
 from hook import __version__
 from hook.cli.nvidia_ctk import cdi, config, runtime, system
-from hook.cli.nvidia_ctk.go_flags import respell
 from hook.cli.running import run
-from hook.entry import cdi_hook
+from hook.entry import cdi_hook, go_flags
 
 
 @click.group(
@@ -35,6 +34,28 @@ def nvidia_ctk(context: click.Context, path: str) -> None:
 def hook(args: tuple[str, ...]) -> None:
     """The same as nvidia-cdi-hook."""
     cdi_hook.main([*args])
+
+
+def respell(command: click.Command, args: list[str]) -> Iterator[str]:
+    """From Go's flags to click's: a long one may have one dash, and a switch `=false`."""
+
+    def spelled(name: str) -> str:
+        return ("--" if len(name) > 1 else "-") + name
+
+    def has_option(name: str, is_switch: bool) -> bool:
+        options = (one for one in command.params if isinstance(one, click.Option))
+        return any(spelled(name) in one.opts and one.is_flag == is_switch for one in options)
+
+    for word, name, value in go_flags.read(args, lambda name: has_option(name, is_switch=False)):
+        if isinstance(command, click.Group) and word in command.commands:
+            command = command.commands[word]
+        truth = True if value is None else go_flags.TRUTH.get(value.lower())
+        if has_option(name, is_switch=False):
+            yield from [spelled(name)] if value is None else [spelled(name), value]
+        elif not has_option(name, is_switch=True) or truth is None:
+            yield word
+        elif truth:
+            yield spelled(name)
 
 
 def main(args: list[str]) -> int:

@@ -1,16 +1,15 @@
-from __future__ import annotations
-
 import os
 import sys
+from contextlib import suppress
 
 import click
 
 from hook import config
-from hook.cli.nvidia_ctk.go_flags import TRUTH
 from hook.config import parse
 from hook.config.schema import KEYS
 from hook.engines import disk
 from hook.engines.edit.document import Document
+from hook.entry.go_flags import TRUTH
 from hook.errors import ConfigError, InputError, quote
 
 NVIDIA_FILE = "/etc/nvidia-container-runtime/config.toml"
@@ -71,14 +70,12 @@ def parse_assignment(assignment: str, separator: str = ":") -> tuple[str, object
     """The value takes the first form that the key accepts."""
     key, equals, text = (part.strip() for part in assignment.partition("="))
     if key not in KEYS:
-        raise InputError(f"{quote(key)} is not a setting; see `nvidia-ctk config default`")
+        raise InputError(f"{quote(key)} is not a setting", "see `nvidia-ctk config default`")
     items = text.split(separator if separator and separator in text else ",") if text else []
     forms: list[object] = [text, items, TRUTH.get(text.lower())] if equals else [True]
     for number in int, float:
-        try:
+        with suppress(ValueError):
             forms.append(number(text))
-        except ValueError:
-            continue
     expected = ""
     for form in forms:
         try:
@@ -87,7 +84,7 @@ def parse_assignment(assignment: str, separator: str = ":") -> tuple[str, object
             expected = expected or str(error)
         else:
             return key, form
-    raise InputError(f"{key} cannot be {quote(text)}; it must be {expected}")
+    raise InputError(f"{key} cannot be {quote(text)}", f"it must be {expected}")
 
 
 def _read(path: str) -> Document:

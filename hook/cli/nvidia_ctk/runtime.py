@@ -1,13 +1,12 @@
-from __future__ import annotations
-
 import os
+from typing import Any
 
 import click
 
-from hook import log, places
+from hook import log, programs
 from hook.cli import changes, running
 from hook.cli.nvidia_ctk.unsupported import ignored, refusal
-from hook.engines import host, podman, setup
+from hook.engines import podman, setup
 from hook.engines.base import Engine, Options
 from hook.engines.containerd import Containerd
 from hook.engines.crio import Crio
@@ -41,7 +40,7 @@ def group() -> None:
 @click.option(
     "--nvidia-set-as-default",
     "--set-as-default",
-    "as_default",
+    "set_as_default",
     is_flag=True,
     help="Make it the default runtime.",
 )
@@ -65,25 +64,22 @@ def configure(
     dry_run: bool,
     name: str,
     shim: str,
-    as_default: bool,
-    enable_cdi: bool,
     mode: str,
     hook_file: str,
     hook: str,
+    **choices: Any,
 ) -> None:
     """Add a runtime to an engine's configuration.
 
     Restarts nothing. `gpuhook uninstall` undoes it.
     """
     if not name or name == "runc" or not name.isprintable():
-        raise InputError(f"{quote(name)} cannot be the runtime's name; choose another")
-    if dry_run:
-        places.change_nothing()
+        raise InputError(f"{quote(name)} cannot be the runtime's name", "choose another")
     config, drop_in = (path and os.path.abspath(path) for path in (config, drop_in))
     engine: Engine
     if mode in ("oci-hook", "hook"):
         path = os.path.abspath(hook_file or f"{podman.DEFAULT_DIRECTORY}/{podman.FILE_NAME}")
-        engine = podman.HooksFile(path, host.target_of(hook) if hook == _HOOK else hook)
+        engine = podman.HooksFile(path, programs.own(hook) if hook == _HOOK else hook)
     elif mode not in ("", "config", "config-file"):
         raise refusal(f"--config-mode={mode}", "use config-file or oci-hook")
     elif runtime == "docker":
@@ -99,16 +95,11 @@ def configure(
         raise refusal(
             f"--runtime={runtime}", "use docker, containerd or crio, or `gpuhook install`"
         )
-    shim = places.program("gpuhook-runtime") if shim == _SHIM else shim
-    options = Options(
-        shim,
-        runtime_name=name,
-        set_as_default=as_default,
-        enable_cdi=enable_cdi,
-        settings=running.settings(),
-    )
-    with setup.opened_ledger() as record:
+    shim = programs.own("gpuhook-runtime") if shim == _SHIM else shim
+    settings = running.settings(read_only=dry_run)
+    options = Options(shim, runtime_name=name, settings=settings, **choices)
+    with setup.locked_record(dry_run) as record:
         planned = setup.plan([engine], options, record)
         if not dry_run:
             setup.carry_out(planned, record, "never")
-    changes.show(planned, as_json=False)
+    changes.show(planned, as_json=False, dry_run=dry_run)

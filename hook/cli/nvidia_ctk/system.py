@@ -1,15 +1,14 @@
-from __future__ import annotations
-
 import os
 
 import click
 
-from hook import files, places
+from hook import files
 from hook.cli import running
 from hook.cli.output import print_line
 from hook.config import Config
 from hook.driver import kernel, modprobe, nodes
-from hook.driver.nodes import Host, Node
+from hook.driver.nodes import HostNodes, Node
+from hook.driver.platforms import discrete
 from hook.engines import disk
 from hook.errors import InputError, UnavailableError
 
@@ -38,7 +37,7 @@ def create_device_nodes(
     if not control_devices:
         raise click.UsageError("Say which nodes to make, with --control-devices.")
     root = os.path.abspath(dev_root or root)
-    _make_nodes(_control_nodes(_prepare(root, load, dry_run)), root)
+    _make_nodes(_control_nodes(_prepare(root, load, dry_run)), root, dry_run)
 
 
 @group.command("create-dev-char-symlinks")
@@ -55,7 +54,7 @@ def create_dev_char_symlinks(
     root = os.path.abspath(root)
     host = _prepare(root, load, dry_run)
     if make_nodes:
-        _make_nodes(_control_nodes(host), root)
+        _make_nodes(_control_nodes(host), root, dry_run)
     found = [node for prefix in _NODE_PREFIXES for node in host.nodes_named(prefix)]
     possible = _possible_nodes(host) if create_all else []
     for name, node in {f"{node.major}:{node.minor}": node for node in possible + found}.items():
@@ -69,51 +68,38 @@ def create_dev_char_symlinks(
             disk.write(path, link, is_link=True)
 
 
-def _prepare(root: str, load: bool, dry_run: bool) -> Host:
-    if dry_run:
-        places.change_nothing()
-    elif os.geteuid() != 0:
-        raise InputError("making device nodes and links needs root; run this with sudo")
+def _prepare(root: str, load: bool, dry_run: bool) -> HostNodes:
+    if not dry_run and os.geteuid() != 0:
+        raise InputError("making device nodes and links needs root", "run this with sudo")
     for module in _MODULES if load and not dry_run else ():
         modprobe.load(module)
-    settings: Config = running.settings().replace(dev_root=root)
-    return Host(settings, root)
+    settings: Config = running.settings(read_only=dry_run).replace(dev_root=root)
+    return HostNodes(settings, root)
 
 
-def _control_nodes(host: Host) -> list[Node]:
+def _control_nodes(host: HostNodes) -> list[Node]:
     if not kernel.init_state():
-        raise UnavailableError("the nvidia module is not loaded; add --load-kernel-modules")
-    wanted = [
-        host.node("/dev/nvidiactl", "nvidia", 255),
-        host.node("/dev/nvidia-modeset", "nvidia", 254),
+        raise UnavailableError("the nvidia module is not loaded", "add --load-kernel-modules")
+    return [node for group in discrete.control_nodes(host).values() for node in group]
+
+
+def _possible_nodes(host: HostNodes) -> list[Node]:
+    """A GPU takes the lowest free minor."""
+    minors = range(len(kernel.bus_ids()))
+    return [
+        *_control_nodes(host),
+        *(discrete.gpu_node(host, minor) for minor in minors),
+        *discrete.possible_mig_nodes(host, "config", "monitor", *(f"gpu{one}" for one in minors)),
     ]
-    if host.has_driver("nvidia-uvm"):
-        names = ("/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
-        wanted += [host.node(name, "nvidia-uvm", minor, 0o666) for minor, name in enumerate(names)]
-    return wanted
 
 
-def _possible_nodes(host: Host) -> list[Node]:
-    """A GPU takes the lowest free minor, and every MIG instance has its minor from the start."""
-    count = len(kernel.bus_ids())
-    possible = _control_nodes(host)
-    possible += [host.node(f"/dev/nvidia{minor}", "nvidia", minor) for minor in range(count)]
-    fitted = ("config", "monitor", *(f"gpu{minor}" for minor in range(count)))
-    for line in files.read_text(f"{kernel.PROC}-caps/mig-minors").splitlines():
-        name, _, minor = line.partition(" ")
-        if name.partition("/")[0] in fitted and minor.isdecimal():
-            path = f"/dev/nvidia-caps/nvidia-cap{minor}"
-            possible.append(host.node(path, "nvidia-caps", int(minor)))
-    return possible
-
-
-def _make_nodes(wanted: list[Node], root: str) -> None:
+def _make_nodes(wanted: list[Node], root: str, dry_run: bool) -> None:
     directory = os.path.join(root, "dev")
     for node in wanted:
         if node.source:
             continue
         name = os.path.basename(node.path)
-        if places.is_dry_run():
+        if dry_run:
             print_line(f"would make {directory}/{name} ({node.major}:{node.minor})")
             continue
         files.make_directories(directory)

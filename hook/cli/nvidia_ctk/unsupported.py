@@ -1,7 +1,5 @@
 """NVIDIA's flags and verbs that gpuhook takes and ignores, or refuses by name."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import click
@@ -12,7 +10,7 @@ Command = Callable[..., None]
 
 
 def refusal(what: str, instead: str) -> InputError:
-    return InputError(f"{what} is not supported by gpuhook; {instead}")
+    return InputError(f"{what} is not supported by gpuhook", instead)
 
 
 def refused(*flags: str, instead: str) -> Callable[[Command], Command]:

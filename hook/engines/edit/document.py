@@ -1,20 +1,21 @@
 """A configuration file in memory. Each change is checked by parsing the result."""
 
-from __future__ import annotations
-
-import codecs
 import copy
+import json
+import re
+import tomllib
+from collections import Counter
+from collections.abc import Collection
 from typing import Any, Literal
 
-from hook.engines.edit import Key, Malformed, Table, json_text, lookup, toml_text
+import tomlkit
+from tomlkit.exceptions import TOMLKitError
+
+from hook.config import parse
+from hook.engines.edit import Key, Table, lookup
 from hook.errors import ConfigError, quote
 
 Syntax = Literal["json", "toml"]
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 _KINDS = {dict: "a table of keys", list: "a list", str: "text in quotes", int: "a whole number"}
 _MAX_DEPTH = 64
 
@@ -24,21 +25,24 @@ class Document:
         self.path = path
         self.syntax = syntax
         self.source = data
-        self._editor = json_text if syntax == "json" else toml_text
-        data = data or b""
-        self._mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
-        self._encoding = _MARKS.get(self._mark, "utf-8")
+        self._encoding = json.detect_encoding(data or b"")
+        self._repeated: list[str] = []
         try:
-            self.text = data[len(self._mark) :].decode(self._encoding, "surrogateescape")
-            self.table: Table = self._editor.parse(self.text)
+            text = (data or b"").decode(self._encoding, "surrogateescape")
+            self._has_crlf = 2 * text.count("\r\n") > text.count("\n")
+            self.text = self._source_text = text.replace("\r\n", "\n") if self._has_crlf else text
+            self.table = self._load_json() if syntax == "json" else parse.load_toml(self.text, path)
             _check_depth(self.table, _MAX_DEPTH)
-        except Malformed as error:
-            raise self._at(error.line, str(error)) from None
         except (ValueError, RecursionError):
-            raise ConfigError(f"{path} is not a {syntax.upper()} configuration; mend it") from None
+            raise ConfigError(
+                f"{path} is not a {syntax.upper()} configuration", "mend it"
+            ) from None
 
     def to_bytes(self) -> bytes:
-        return self._mark + self.text.encode(self._encoding, "surrogateescape")
+        if self.text == self._source_text:
+            return self.source or b""
+        text = self.text.replace("\n", "\r\n") if self._has_crlf else self.text
+        return text.encode(self._encoding, "surrogateescape")
 
     def get(self, key: Key, kind: type = object) -> Any:
         """The value, or None. It must be of this kind, and what leads to it must be tables."""
@@ -62,44 +66,128 @@ class Document:
             self._change(key, value)
 
     def remove(self, key: Key) -> None:
+        """Comments stay, which in TOML belong to whichever table is above them."""
         parent = lookup(self.table, key[:-1])
-        if isinstance(parent, dict) and key[-1] in parent:
+        if not isinstance(parent, dict) or key[-1] not in parent:
+            return
+        if isinstance(parent[key[-1]], dict) and self.syntax == "toml":
+            for name in parent[key[-1]]:
+                self.remove((*key, name))
+            self.drop_idle_headers([key])
+        if lookup(self.table, key) is not None or self.syntax == "json":
             self._change(key, None)
 
+    def headers(self) -> set[Key]:
+        """The tables that have a [header] line."""
+        return {*filter(None, map(_header, self.text.split("\n")))}
+
+    def drop_idle_headers(self, candidates: Collection[Key]) -> None:
+        """Remove those of these headers that have no key below them, each with one blank line."""
+        for line in self.text.split("\n"):
+            if _header(line) in candidates:
+                header, blank = rf"^{re.escape(line)}(\n|\Z)", r"(^[ \t]*\n)"
+                pattern = f"(?m){blank}{header}|{header}{blank}?"
+                self._adopt(re.sub(pattern, "", self.text, count=1), self.table)
+
     def error(self, key: Key, problem: str) -> ConfigError:
+        if self.syntax == "toml":
+            return self._at(parse.line_of(".".join(key), self.text), problem)
+        position = 0
+        for name in key:
+            position = max(self.text.find(json.dumps(name), position + 1), position)
+        return self._at(self.text.count("\n", 0, position) + 1, problem)
+
+    def _load_json(self) -> Table:
+        def table_of(pairs: list[tuple[str, Any]]) -> Table:
+            self._repeated += [
+                name for name, n in Counter(name for name, _ in pairs).items() if n > 1
+            ]
+            return dict(pairs)
+
+        def refuse(word: str) -> None:
+            # Python takes these, and Go does not.
+            raise json.JSONDecodeError(f"{word} is not JSON", self.text, self.text.find(word))
+
+        text = self.text if self.text.strip(" \t\r\n") else "{}"
         try:
-            return self._at(self._editor.line_of(self.text, key), problem)
-        except Malformed as error:
-            return self._at(error.line, str(error))
+            table = json.loads(text, object_pairs_hook=table_of, parse_constant=refuse)
+        except json.JSONDecodeError as error:
+            raise self._at(error.lineno, error.msg.removesuffix(" at")) from None
+        if not isinstance(table, dict):
+            blank_lines = text[: len(text) - len(text.lstrip())].count("\n")
+            raise self._at(blank_lines + 1, "Expecting an object in { }")
+        return table
 
     def _change(self, key: Key, value: Any) -> None:
-        expected = table = copy.deepcopy(self.table)
-        for name in key[:-1]:
-            table[name] = table.get(name) or {}
-            table = table[name]
+        for name in self._repeated:  # Writing the file anew would lose one of the two.
+            raise self.error((name, name), f"A second {json.dumps(name)}")
+        expected = copy.deepcopy(self.table)
+        _assign(expected, key, value)
         try:
-            if value is None:
-                del table[key[-1]]
-                text = self._editor.remove(self.text, key)
-            else:
-                table[key[-1]] = value
-                text = self._editor.put(self.text, key, value)
-        except Malformed as error:
-            raise self._at(error.line, str(error)) from None
-        try:
-            result = self._editor.parse(text)
-        except Malformed:
-            result = None
-        if result is None or _essence(result) != _essence(expected):
+            spell = self._as_json if self.syntax == "json" else self._as_toml
+            is_changed = self._adopt(spell(expected, key, value), expected)
+        except (TOMLKitError, ValueError, LookupError):
+            is_changed = False
+        if not is_changed:
             raise self.error(key[:-1] or key, f"Cannot change {'.'.join(key)} as this is written")
-        self.text, self.table = text, result
+
+    def _as_json(self, table: Table, *_: object) -> str:
+        margin = re.search(r'\n([ \t]*)"', self.text)
+        indent = margin[1] if margin else None if self.table else "    "
+        ending = self.text[len(self.text.rstrip()) :] if self.text.strip() else "\n"
+        return (
+            json.dumps(table, indent=indent, ensure_ascii=self.text.isascii(), allow_nan=False)
+            + ending
+        )
+
+    def _as_toml(self, _: Table, key: Key, value: Any) -> str:
+        is_ended = self.text.endswith("\n") or not self.text
+        document = tomlkit.parse(self.text if is_ended else f"{self.text}\n")
+        _assign(document, key, value)
+        return document.as_string()
+
+    def _adopt(self, text: str, expected: Table) -> bool:
+        """Take the new text, provided that it means what it should."""
+        try:
+            table = json.loads(text) if self.syntax == "json" else tomllib.loads(text)
+        except ValueError:
+            return False
+        if _essence(table) != _essence(expected):
+            return False
+        self.text, self.table = text, table
+        return True
 
     def _at(self, line: int, problem: str) -> ConfigError:
         lines = self.text.split("\n")
         shown = quote(lines[min(line, len(lines)) - 1].strip(" \t\r"))
         return ConfigError(
-            f"{self.path}:{line}: {problem} in {shown}; correct it and run this again"
+            f"{self.path}:{line}: {problem} in {shown}", "correct it and run this again"
         )
+
+
+def _assign(table: Any, key: Key, value: Any) -> None:
+    """Set a key, or with None delete it. Tables that are missing on the way are made."""
+    name, *rest = key
+    if rest and isinstance(table.get(name), dict):
+        _assign(table[name], key[1:], value)
+    elif value is None:
+        del table[name]
+    else:
+        for inner in reversed(rest):
+            value = {inner: value}
+        table[name] = value
+
+
+def _header(line: str) -> Key:
+    try:
+        table = tomllib.loads(line.strip()) if re.match(r"\s*\[[^[]", line) else {}
+    except ValueError:
+        return ()
+    key: Key = ()
+    while table:
+        ((name, table),) = table.items()
+        key += (name,)
+    return key
 
 
 def _essence(value: Any) -> Any:

@@ -1,10 +1,8 @@
 """Taking our part out of a file that someone has edited since we did."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
-from hook.engines.edit import Key, Table, lookup, toml_text
+from hook.engines.edit import Key, Table, lookup
 from hook.engines.edit.document import Document
 
 
@@ -71,8 +69,7 @@ def _follow_migration(
 
 def _drop_idle_headers(current: Document, before: Document, ours: Document) -> None:
     if current.syntax == "toml":
-        added = toml_text.headers(ours.text) - toml_text.headers(before.text)
-        current.text = toml_text.drop_idle_headers(current.text, added)
+        current.drop_idle_headers(ours.headers() - before.headers())
 
 
 def _undo_added_runtimes(

@@ -1,0 +1,63 @@
+"""What the driver hands to the plan. It is data, so a test can make any host out of it."""
+
+from __future__ import annotations
+
+from hook.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from hook.driver.gpus.inventory import Inventory
+    from hook.driver.nodes import Node
+    from hook.driver.store.manifest import DriverFiles
+
+# The beginnings of the paths of each optional feature's nodes.
+FEATURE_NODES = {
+    "gds": ("/dev/nvidia-fs",),
+    "mofed": ("/dev/infiniband/uverbs", "/dev/infiniband/rdma_cm"),
+    "gdrcopy": ("/dev/gdrdrv",),
+    "nvswitch": ("/dev/nvidia-nvswitch",),
+}
+
+
+class Share(Record):
+    """A socket, file or directory of the host's that goes with a capability or a feature."""
+
+    name: str
+    goes_with: str
+    path: str
+    is_directory: bool = False
+    writable: bool = False
+    # Where the host really has it.
+    source: str = ""
+
+
+class GpuNodes(Record):
+    node: Node
+    is_off_the_bus: bool = False
+    drm: Sequence[Node] = ()
+    # By GPU instance and compute instance, the node of each of the two.
+    migs: Mapping[tuple[int, int], Sequence[Node]] = {}
+    # Those of every instance that it could ever have.
+    spare: Sequence[Node] = ()
+
+
+class Devices(Record):
+    """It may hold more than a container asks for. The plan chooses."""
+
+    # By the capability that needs them. Those under "" go to every container.
+    control: Mapping[str, Sequence[Node]] = {}
+    # By PCI address.
+    gpus: Mapping[str, GpuNodes] = {}
+    # By "config" and "monitor".
+    mig_management: Mapping[str, Node] = {}
+    imex_channels: Mapping[int, Node] = {}
+    features: Mapping[str, Sequence[Node]] = {}
+    shares: Sequence[Share] = ()
+
+
+class Driver(Record):
+    files: DriverFiles
+    inventory: Inventory
+    devices: Devices = Devices()

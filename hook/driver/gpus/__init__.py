@@ -1,0 +1,1 @@
+"""Which GPUs the host has: asking NVML or procfs, and keeping the answer."""

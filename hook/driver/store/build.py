@@ -1,0 +1,271 @@
+"""Filling the store. Every step can be cut short by a kill, and done again by the next start."""
+
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from hook import files, jsonio, log, paths
+from hook.config import Config
+from hook.driver.store import manifest, prune
+from hook.driver.store.manifest import DriverFile, DriverFiles
+from hook.driver.store.search import Search
+from hook.errors import UnavailableError, describe
+from hook.image.confined import Root
+from hook.linux import selinux
+from hook.record import plain
+
+_DRAFT = ".incoming"
+
+
+def restock(
+    config: Config, version: str, capabilities: Sequence[str] | None = None, force: bool = False
+) -> DriverFiles | None:
+    """Search the host again, and bring the store and its views up to date.
+
+    With `capabilities`, also make that view. Without `force`, the work of another process that
+    held the lock first is taken as it is.
+    """
+    stored_home, unstored_home = manifest.homes(config, version)
+    if config.root not in ("", manifest.OPERATOR_ROOT) and not os.path.isdir(config.root):
+        log.warning("config", f"the driver root {config.root} does not exist; correct `root`")
+    if not _search(config, version)[0].files:
+        return None  # Before anything is made: a host with no driver gets no store.
+    if stored_home:
+        try:
+            with _locked(config.store):
+                _check_usable(stored_home)
+                current = None if force else manifest.read_current(config, version)
+                if current and current.is_stored:
+                    return current
+                stocked = _stock(config, version, stored_home, capabilities)
+                prune.prune(config, version)
+            files.remove(f"{unstored_home}/{manifest.MANIFEST}")
+            return stocked
+        except OSError as error:
+            if not paths.is_rootless():
+                problem = f"the store cannot be used ({describe(error)})"
+                log.warning("fallback", f"{problem}; the driver's files are mounted one by one")
+    if paths.writable(os.path.dirname(unstored_home)):
+        with _locked(os.path.dirname(unstored_home)):
+            return _stock(config, version, unstored_home, capabilities)
+    unstored = preview(config, version)
+    return unstored and unstored.replace(home=unstored_home, is_stored=False)
+
+
+def preview(config: Config, version: str) -> DriverFiles | None:
+    """What `restock` would give, with nothing written."""
+    found, _ = _search(config, version)
+    if not found.files:
+        return None
+    stored_home, unstored_home = manifest.homes(config, version)
+    home = stored_home or unstored_home
+    return found.replace(cuda=_cuda_version(found), home=home, is_stored=bool(stored_home))
+
+
+def build_view(config: Config, version: str, capabilities: Sequence[str]) -> DriverFiles:
+    driver_files = manifest.read_current(config, version)
+    if driver_files:
+        with suppress(OSError), _locked(os.path.dirname(driver_files.home)):
+            _make_view(driver_files, capabilities)
+    if not driver_files or not manifest.is_whole(driver_files.view(capabilities)):
+        driver_files = restock(config, version, capabilities, force=True)
+    if driver_files is None:
+        raise UnavailableError(f"the files of driver {version} have just gone", "try again")
+    view = driver_files.view(capabilities)
+    if not manifest.is_whole(view):
+        raise UnavailableError(
+            f"cannot prepare {view.directory}", "make it writable, or set XDG_RUNTIME_DIR"
+        )
+    return driver_files
+
+
+@contextmanager
+def _locked(directory: str) -> Iterator[None]:
+    files.make_directories(directory)
+    with files.lock(f"{directory}/{prune.LOCK}"), files.Umask():
+        yield
+
+
+def _check_usable(home: str) -> None:
+    if os.statvfs(os.path.dirname(home)).f_flag & os.ST_NOEXEC:
+        raise OSError(errno.EACCES, "it is mounted noexec", os.path.dirname(home))
+    if prune.is_from_newer_release(home):
+        raise OSError(errno.ENOTSUP, "a newer gpuhook wrote it", home)
+
+
+def _search(config: Config, version: str) -> tuple[DriverFiles, dict[str, object]]:
+    """The host's files over the retained ones. No files at all unless NVML is among them."""
+    nvml = f"lib/{manifest.NVML}.so.{version}"
+    stored_home = manifest.homes(config, version)[0]
+    stamps: dict[str, object] = {}
+    installed: dict[str, DriverFile] = {}
+    found_in = ""
+    for root in manifest.roots(config):
+        stamps[root] = manifest.stamp(root)
+        if nvml in (found := _files_under(root, config, version, stamps)):
+            installed, found_in = found, root
+            break
+    retained = _files_under(f"{stored_home}/files", config, version, {}) if stored_home else {}
+    merged = dict(retained)
+    for path, file in installed.items():
+        # In the middle of an upgrade, nvidia-smi may already be the next driver's.
+        is_program = path.startswith("bin/") and path in retained
+        if (
+            not is_program
+            or _is_same(file.source, retained[path].source)
+            or _mentions(file.source, version)
+        ):
+            merged[path] = file
+    previous = files.read_document(f"{stored_home}/{manifest.MANIFEST}", manifest.FORMAT) or {}
+    root = found_in or str(previous.get("root") or manifest.roots(config)[0])
+    chosen = tuple(merged[path] for path in sorted(merged)) if nvml in merged else ()
+    return DriverFiles(version, root, "", chosen, "", False, bool(found_in)), stamps
+
+
+def _files_under(
+    path: str, config: Config, version: str, stamps: dict[str, object]
+) -> dict[str, DriverFile]:
+    try:
+        root = Root(path)
+    except OSError:
+        return {}
+    with root:
+        search = Search(root, config.ldcache)
+        found = {file.path: file for file in search.files(version)}
+    stamps.update({**search.stamps, **stamps})
+    return found
+
+
+def _mentions(path: str, version: str) -> bool:
+    with suppress(OSError):
+        return version.encode() in files.read(path, 64 * files.MIB)
+    return False
+
+
+def _stock(
+    config: Config, version: str, home: str, capabilities: Sequence[str] | None
+) -> DriverFiles | None:
+    driver_files, stamps = _search(config, version)
+    if not driver_files.files:
+        return None
+    is_stored = home == manifest.homes(config, version)[0]
+    _make_directories(home)
+    if is_stored:
+        driver_files = driver_files.replace(files=_retain(driver_files.files, home))
+    driver_files = driver_files.replace(
+        cuda=_cuda_version(driver_files), home=home, is_stored=is_stored
+    )
+    if driver_files.source_of("libcuda") and not driver_files.cuda:
+        # NVIDIA_REQUIRE_CUDA goes unjudged meanwhile, so the next start asks again.
+        stamps[home] = "never current"
+    for name in files.list_directory(f"{home}/views"):
+        _make_view(driver_files, [] if name == "none" else name.split("+"))
+    if capabilities is not None:
+        _make_view(driver_files, capabilities)
+    document = {
+        "format": manifest.FORMAT,
+        "settings": manifest.search_settings(config),
+        "stamps": stamps,
+        "root": driver_files.root,
+        "cuda": driver_files.cuda,
+        "stored": is_stored,
+        "installed": driver_files.is_installed,
+        "files": [list(plain(file).values()) for file in driver_files.files],
+    }
+    for name in files.list_directory(home):
+        if name.endswith(".tmp"):
+            files.remove(f"{home}/{name}")  # Of a process that was killed just here.
+    files.write_atomic(f"{home}/{manifest.MANIFEST}", jsonio.dumps(document))
+    return driver_files
+
+
+def _cuda_version(driver_files: DriverFiles) -> str:
+    if not (libcuda := driver_files.source_of("libcuda")):
+        return ""
+    import ctypes_nvml
+
+    try:
+        return ctypes_nvml.cuda_version(libcuda)
+    except ctypes_nvml.NvmlError as error:
+        log.warning("fallback", f"{libcuda} did not tell its CUDA version: {error}")
+        return ""
+
+
+def _retain(driver_files: Sequence[DriverFile], home: str) -> list[DriverFile]:
+    """Bring the files into the store. If it fills up, what was added is taken out again."""
+    added = []
+    kept = []
+    try:
+        for file in driver_files:
+            target = f"{home}/files/{file.path}"
+            if not os.path.lexists(target):
+                added.append(target)
+            if not _is_same(file.source, target):
+                # An installer may write over an unversioned file in place, through a hard link.
+                _bring(file.source, target, home, may_link=os.path.basename(home) in file.path)
+            kept.append(file.replace(source=target, size=os.stat(target).st_size))
+    except OSError:
+        for path in added:
+            files.remove(path)
+        raise
+    return kept
+
+
+def _is_same(source: str, target: str) -> bool:
+    if not os.path.exists(target):
+        return False
+    one, other = os.stat(source), os.stat(target)
+    return (one.st_size, one.st_mtime_ns) == (other.st_size, other.st_mtime_ns)
+
+
+def _bring(source: str, target: str, home: str, may_link: bool) -> None:
+    _make_directories(os.path.dirname(target))
+    status = os.stat(source)
+    with _replacing(target, home) as draft:
+        if may_link and status.st_mode & stat.S_IROTH:
+            with suppress(OSError):
+                os.link(source, draft)
+                return
+        # Under our umask of 0, copyfile would make a file that anyone could open for writing.
+        with files.create(draft, 0o600) as fd:
+            shutil.copyfile(source, draft)
+            os.chmod(draft, 0o755 if status.st_mode & stat.S_IXUSR else 0o644)
+            os.utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns))
+            selinux.share(draft)
+            os.fsync(fd)  # After an upgrade and a power cut, there is no other copy.
+
+
+def _replacing(path: str, home: str) -> files.Replacement:
+    return files.Replacement(path, draft=f"{home}/{_DRAFT}")
+
+
+def _make_view(driver_files: DriverFiles, capabilities: Sequence[str]) -> None:
+    """In place, since running containers have the directory mounted."""
+    view = driver_files.view(capabilities)
+    files.remove(f"{driver_files.home}/{_DRAFT}")
+    _make_directories(view.directory)
+    for file in view.files:
+        path = f"{view.directory}/{file.path}"
+        folder, name = os.path.split(path)
+        _make_directories(folder)
+        if not view.is_stored:
+            os.close(os.open(path, os.O_CREAT, 0o644))
+        elif not os.path.exists(path) or not os.path.samefile(file.source, path):
+            with _replacing(path, driver_files.home) as draft:
+                os.link(file.source, draft)
+        # The soname goes last: `manifest.is_whole` takes it as the sign that the rest is there.
+        for alias in reversed(file.names):
+            if alias != name and not os.path.exists(f"{folder}/{alias}"):
+                with _replacing(f"{folder}/{alias}", driver_files.home) as draft:
+                    os.symlink(name, draft)
+                    selinux.share(draft)
+
+
+def _make_directories(path: str) -> None:
+    if not os.path.isdir(path):
+        _make_directories(os.path.dirname(path))
+        os.mkdir(path, 0o755)
+        selinux.share(path)

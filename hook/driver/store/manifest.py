@@ -1,0 +1,128 @@
+"""What the store has of one driver version, and whether that still holds."""
+
+from __future__ import annotations
+
+import os
+
+from hook import files, paths
+from hook.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from hook.config import Config
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+NVML = "libnvidia-ml"
+OPERATOR_ROOT = "/run/nvidia/driver"
+
+
+class DriverFile(Record):
+    # Inside the driver directory, such as lib/libcuda.so.550.54.15.
+    path: str
+    # What is mounted or linked, and where the host has it. They differ once it is in the store.
+    source: str
+    origin: str
+    size: int
+    # Any one of them brings the file in. With none, every container gets it.
+    capabilities: Sequence[str]
+    # Where programs look for it, apart from the library directory.
+    places: Sequence[str]
+    # A library's soname and aliases, and its flags in ld.so.cache.
+    names: Sequence[str] = ()
+    cache_flags: int = 0
+
+
+class DriverFiles(Record):
+    version: str
+    root: str
+    # The highest version that libcuda supports, or "".
+    cuda: str
+    files: Sequence[DriverFile]
+    # The directory with the manifest.
+    home: str
+    # False where there is no store, and the files are mounted one by one.
+    is_stored: bool
+    # False once the packages have been replaced, and only the store has this version.
+    is_installed: bool
+
+    def source_of(self, stem: str) -> str:
+        path = f"lib/{stem}.so.{self.version}"
+        return next((file.source for file in self.files if file.path == path), "")
+
+    def view(self, capabilities: Sequence[str]) -> View:
+        wanted = {*capabilities}
+        chosen = tuple(
+            file
+            for file in self.files
+            if (not file.capabilities or not wanted.isdisjoint(file.capabilities))
+            and ("compat32" in wanted or not file.path.startswith("lib32/"))
+        )
+        return View(f"{self.home}/views/{'+'.join(capabilities) or 'none'}", chosen, self.is_stored)
+
+
+class View(Record):
+    """The directory that a container gets."""
+
+    directory: str
+    files: Sequence[DriverFile]
+    is_stored: bool
+
+
+def roots(config: Config) -> list[str]:
+    return [config.root] if config.root else ["/", OPERATOR_ROOT]
+
+
+def homes(config: Config, version: str) -> tuple[str, str]:
+    """Where this version is kept in the store ("" with none), and without one."""
+    return config.store and f"{config.store}/{version}", f"{paths.run_dir()}/unstored/{version}"
+
+
+def stamp(path: str) -> list[int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return [status.st_dev, status.st_ino, status.st_mtime_ns]
+
+
+def search_settings(config: Config) -> list[str]:
+    return [config.root, config.ldcache, config.store]
+
+
+def read_current(config: Config, version: str) -> DriverFiles | None:
+    """What a manifest says, provided that nothing it was made from has changed."""
+    for home in filter(None, homes(config, version)):
+        document = files.read_document(f"{home}/{MANIFEST}", FORMAT)
+        try:
+            if (
+                document
+                and document["settings"] == search_settings(config)
+                and all(stamp(path) == seen for path, seen in document["stamps"].items())
+            ):
+                known = tuple(DriverFile(*row) for row in document["files"])
+                flags = document["stored"], document["installed"]
+                driver_files = DriverFiles(
+                    version, document["root"], document["cuda"], known, home, *flags
+                )
+                if os.path.exists(driver_files.source_of(NVML)):
+                    return driver_files
+        except (KeyError, TypeError, AttributeError):
+            pass  # A damaged manifest costs only a search.
+    return None
+
+
+def is_whole(chosen: View) -> bool:
+    try:
+        with files.Descriptor(os.open(chosen.directory, os.O_PATH)) as fd:
+            for file in chosen.files:
+                folder = file.path.partition("/")[0]
+                path = f"{folder}/{file.names[0]}" if file.names else file.path
+                size = os.stat(path, dir_fd=fd).st_size
+                if (size if chosen.is_stored else os.stat(file.source).st_size) != file.size:
+                    return False
+    except OSError:
+        return False
+    return True

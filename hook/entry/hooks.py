@@ -1,0 +1,32 @@
+"""What the prestart hook and the hook of our CDI spec do with the container that is on stdin."""
+
+from __future__ import annotations
+
+from hook import config, log, oci, paths, start
+from hook.errors import describe
+from hook.request import cdi, environment
+from hook.request.model import CDI, SHIM
+
+
+def run(way: str, config_path: str = "") -> int:
+    """The way SHIM finishes what the shim began."""
+    log.Sinks.stderr = True
+    try:
+        state = oci.parse_state(oci.read_stdin())
+        log.Sinks.container = state.id
+        spec = oci.Spec.load(state.bundle)
+        spec.require("process", "root")
+        settings = config.load_or_last_good(config_path)
+        log.Sinks.debug_file = settings.hook_log
+        container = start.Container(spec, state.pid)
+        if way == SHIM:
+            start.finish(container, spec, settings)
+        elif way == CDI:
+            start.serve(cdi.read(spec, paths.is_rootless()), container, settings)
+        elif oci.SHIM_FIELD not in spec.document:
+            start.serve(environment.read(spec, way), container, settings)
+    except Exception as error:
+        # crun drops a hook's stderr.
+        log.event("error", "refusal", describe(error))
+        raise
+    return 0

@@ -1,0 +1,103 @@
+"""Putting gpuhook on the node and taking it off. This runs on the node, from the node's copy."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from hook import files, log, paths
+from hook.config import Config
+from hook.engines import install_record
+from hook.errors import GpuhookError
+from hook.node import chart_config, usage
+from hook.node.bundles import Bundles
+
+LOCK = f"{paths.SYSTEM_RUN_DIR}/node.lock"
+REMOVAL_AT_BOOT = "/etc/tmpfiles.d/gpuhook-removed.conf"
+
+
+class NodeError(GpuhookError):
+    stage = "node"
+
+
+def take_turn() -> None:
+    """One of the chart's pods at a time. The turn lasts through an exec, until the process ends."""
+    files.make_directories(paths.SYSTEM_RUN_DIR)
+    try:
+        lock = files.lock(LOCK, wait=False)
+    except BlockingIOError:
+        log.report("waiting for the other gpuhook pod on this node to end")
+        lock = files.lock(LOCK)
+    os.set_inheritable(lock, True)
+
+
+def install(bundles: Bundles, bundle: Path, options: Sequence[str]) -> None:
+    with _undisturbed():
+        chart_config.apply(os.environ.pop(chart_config.VARIABLE, ""))
+        files.remove(REMOVAL_AT_BOOT)
+        with bundles.lock():
+            changed = bundles.switch_to(bundle)
+        log.report(f"{bundles.current} is {'now' if changed else 'already'} {bundle.name}")
+        _run(bundle, "install", *options)
+    with bundles.lock():
+        for name in bundles.prune(itertools.chain(usage.programs(), usage.container_records())):
+            log.report(f"removed the unused bundle {name}")
+
+
+def uninstall(bundles: Bundles, bundle: Path, ready_file: str) -> None:
+    with _undisturbed():
+        # One set elsewhere may share its directory with other things, and is its owner's to remove.
+        store = Config().store
+        _run(bundle, "uninstall")
+        if ready_file:
+            files.remove(ready_file)
+        chart_config.apply("")
+        if reason := _why_still_needed(bundles):
+            _remove_at_boot([*map(str, bundles.paths()), store])
+            log.report(f"{reason}, so it stays until the next boot")
+            return
+        shutil.rmtree(store, ignore_errors=True)
+        with bundles.lock():
+            bundles.remove()
+        files.remove(REMOVAL_AT_BOOT)
+        log.report(f"removed gpuhook from {bundles.directory}")
+
+
+def _why_still_needed(bundles: Bundles) -> str:
+    if any(map(bundles.is_called_by, usage.container_records())):
+        return f"running containers still need {bundles.directory} in order to stop"
+    if waiting := install_record.InstallRecord(install_record.SYSTEM_DIRECTORY).parts:
+        return f"{' and '.join(waiting)} may call {bundles.directory} until restarted"
+    return ""
+
+
+def _remove_at_boot(paths: Sequence[str]) -> None:
+    lines = [f'R! "{path}"\n' for path in (*paths, REMOVAL_AT_BOOT)]
+    files.make_directories(os.path.dirname(REMOVAL_AT_BOOT))
+    files.write_atomic(REMOVAL_AT_BOOT, "".join(lines).encode(), durable=True)
+
+
+def _run(bundle: Path, *arguments: str) -> None:
+    # In a session of its own, a signal for the pod's process group does not reach it.
+    command = [str(bundle / "bin/gpuhook"), *arguments]
+    if subprocess.run(
+        command, stdin=subprocess.DEVNULL, start_new_session=True, check=False
+    ).returncode:
+        raise NodeError(f"`gpuhook {arguments[0]}` failed", "mend what it names above")
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """SIGTERM takes effect after the block: an engine must not be left half restarted."""
+    received: list[int] = []
+    previous = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if received:
+        signal.raise_signal(signal.SIGTERM)

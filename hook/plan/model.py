@@ -1,0 +1,115 @@
+"""A plan: every decision about what one container gets, as plain data."""
+
+from __future__ import annotations
+
+from hook.driver.gpus.inventory import Gpu, gpu_from
+from hook.driver.nodes import Node
+from hook.driver.store.manifest import DriverFile, View
+from hook.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
+    from hook.image.ldcache import Entry
+    from hook.request.model import Notice
+
+# The parts of the work: all that the container sees, and the rules that let it open its nodes.
+FILES, ACCESS = "files", "access"
+# The links in /dev/char by which systemd finds the nodes of a spec's rules.
+CHAR_LINKS = "char-links"
+# What becomes of /proc/driver/nvidia: it shows only the container's GPUs, or only its `params` file
+# is covered, or it stays as it is.
+OWN_GPUS, PARAMS, NO_PROCFS = "own-gpus", "params", "none"
+
+
+class Host(Record):
+    """What a plan must know of the host and the runtime, apart from the driver."""
+
+    is_rootless: bool = False
+    # The rest matters only to the shim.
+    has_launcher: bool = True
+    has_cgroup_v1: bool = False
+    uses_systemd: bool = False
+    uses_crun: bool = False
+
+
+class Mount(Record):
+    source: str
+    target: str
+    is_directory: bool = False
+    writable: bool = False
+    executable: bool = False
+
+
+class Link(Record):
+    path: str
+    target: str
+    # The host's file, to mount instead where the image has a real file of its own.
+    source: str = ""
+
+
+class TextFile(Record):
+    path: str
+    text: str
+
+
+class RootEdits(Record):
+    """The part of a plan that depends on the image."""
+
+    # The driver directory first. Without a store, then each file on its place in it.
+    mounts: Sequence[Mount]
+    links: Sequence[Link]
+    files: Sequence[TextFile]
+    # For ld.so.cache.
+    libraries: Sequence[Entry]
+    notices: Sequence[Notice]
+    # The image's own, for ld.so.cache where that has no entry of the name.
+    unlisted: Sequence[Entry] = ()
+    # To be made only where ld.so.cache cannot be replaced.
+    spare_links: Sequence[Link] = ()
+    # The image's own libraries that stand in for the driver's. No volume may hide them.
+    borrowed: Sequence[str] = ()
+
+
+class Plan(Record):
+    way: str
+    version: str
+    cuda: str
+    capabilities: Sequence[str]
+    gpus: Sequence[Gpu]
+    # Each is allowed in the cgroup, for reading and writing.
+    nodes: Sequence[Node]
+    # Links under /dev.
+    node_links: Sequence[Link]
+    # To add to the container's user.
+    groups: Sequence[int]
+    view: View
+    mounts: Sequence[Mount]
+    procfs_mode: str
+    # What `OWN_GPUS` leaves visible, besides copies of the top files.
+    procfs: Sequence[str]
+    # What is done through the spec, and what on the created container, by a hook or a command.
+    spec_steps: Sequence[str]
+    live_steps: Sequence[str]
+    # As in the request.
+    without: Sequence[str]
+    program_path: Sequence[str]
+    library_path: Sequence[str]
+    notices: Sequence[Notice] = ()
+    # None until the root has been looked at. A live step looks from inside, with its volumes on.
+    root: RootEdits | None = None
+
+
+def plan_from(fields: Any) -> Plan:
+    """The plan that the shim left for its hook, from its JSON."""
+    view = fields["view"]
+    records = {
+        "gpus": [*map(gpu_from, fields["gpus"])],
+        "nodes": [Node(**node) for node in fields["nodes"]],
+        "node_links": [Link(**link) for link in fields["node_links"]],
+        "view": View(**{**view, "files": [DriverFile(**file) for file in view["files"]]}),
+        "mounts": [Mount(**mount) for mount in fields["mounts"]],
+    }
+    return Plan(**{**fields, **records})

@@ -1,0 +1,86 @@
+"""How much of a plan the shim can put in the spec. The rest is left to a hook."""
+
+from __future__ import annotations
+
+from hook import oci
+from hook.plan.model import ACCESS, CHAR_LINKS, FILES, NO_PROCFS, PARAMS, Mount
+from hook.plan.root import DRIVER_DIR, written_paths
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from hook.image.sites import Sites
+    from hook.oci import Spec
+    from hook.plan.model import Host, Plan, RootEdits
+
+_KERNEL_PLACES = ("/proc/", "/dev/", "/sys/")
+
+
+def with_access_in_spec(plan: Plan, host: Host, spec: Spec) -> Plan:
+    rules = spec.items("linux.resources.devices", dict)
+    # With no rule crun filters nothing, and a first one would turn filtering on.
+    if ACCESS not in plan.live_steps or not rules:
+        return plan
+    if oci.allows_everything(rules):
+        return plan.replace(live_steps=(FILES,))
+    if not host.uses_systemd:
+        return plan.replace(spec_steps=(ACCESS,), live_steps=(FILES,))
+    # On v2, crun has systemd attach its filter, and systemd lifts that during each reload.
+    needs_hook = "guard" not in plan.without if host.has_cgroup_v1 else host.uses_crun
+    return plan.replace(
+        spec_steps=(ACCESS, CHAR_LINKS), live_steps=(FILES, ACCESS) if needs_hook else (FILES,)
+    )
+
+
+def may_edit_root(plan: Plan, host: Host) -> bool:
+    """Only the launcher is a cheap hook for /proc. And a runtime opens a mount's source by name,
+    which as root will not do for a writable one in /tmp: its owner could swap it for a link."""
+    is_open_to_swaps = any(mount.writable for mount in plan.mounts) and not host.is_rootless
+    return host.has_launcher and not is_open_to_swaps
+
+
+def places_of(plan: Plan, edits: RootEdits, spec: Spec) -> tuple[list[str], list[str]]:
+    """What `with_files_in_spec` needs `Sites` for: what must stay visible, and the mount points."""
+    volumes = [place for _, place in spec.mounts() if not f"{place}/".startswith(_KERNEL_PLACES)]
+    ours = [mount.target for mount in _beside_driver(plan, edits)]
+    visible = [DRIVER_DIR, *written_paths(edits), *edits.borrowed]
+    return visible, [*filter(str.isprintable, volumes), *ours]
+
+
+def with_files_in_spec(plan: Plan, edits: RootEdits, spec: Spec, sites: Sites) -> Plan:
+    """The plan as it is where only a hook can see or change what the container gets."""
+    # Where the spec's mounts will lie, and whether each is a tmpfs of the container's own.
+    covered: dict[str, bool] = {}
+    for entry, (_, place) in zip(spec.items("mounts", dict), spec.mounts(), strict=True):
+        for path in (place, sites.real.get(place, place)):
+            covered[f"{path}/"] = entry.get("type") == "tmpfs"
+    hidden = tuple(covered)
+    if sites.is_read_only or any(f"{path}/".startswith(hidden) for path in sites.visible):
+        return plan
+    volumes = tuple(place for place, is_own in covered.items() if not is_own)
+    left_out = set()
+    for mount in _beside_driver(plan, edits):
+        if f"{sites.real[mount.target]}/".startswith(volumes):
+            # The runtime would make the mount point there, and the mount might show on the host.
+            left_out.add(mount.target)
+        elif sites.is_directory.get(mount.target, mount.is_directory) != mount.is_directory:
+            return plan  # The runtime would fail.
+    own_proc = any(
+        mount.get("destination") == "/proc" and mount.get("type") == "proc"
+        for mount in spec.items("mounts", dict)
+    )
+    return plan.replace(
+        root=edits.replace(mounts=[one for one in edits.mounts if one.target not in left_out]),
+        node_links=[one for one in plan.node_links if one.path.rpartition("/")[0] not in left_out],
+        procfs_mode=PARAMS if own_proc else NO_PROCFS,
+        procfs=(),
+        spec_steps=(FILES, *plan.spec_steps),
+        live_steps=[step for step in plan.live_steps if step != FILES],
+    )
+
+
+def _beside_driver(plan: Plan, edits: RootEdits) -> Sequence[Mount]:
+    """A spec cannot hold links, so those under /dev come as a mount of their one directory."""
+    links = [Mount("", link.path.rpartition("/")[0], True) for link in plan.node_links[:1]]
+    return [one for one in (*edits.mounts, *links) if not one.target.startswith(DRIVER_DIR)]

@@ -1,0 +1,131 @@
+"""From what was asked to a request. Every setting applies here, whichever the way in."""
+
+from __future__ import annotations
+
+from hook.errors import DeviceError, InputError, quote
+from hook.request import capabilities, devices, requirements
+from hook.request.model import CDI, SHIM, Notice, Request, Untouched
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from hook.config import Config
+    from hook.request.model import Asked
+
+
+def build(asked: Asked, config: Config) -> Request:
+    """Raises Untouched for a container that is to start as it is."""
+    if asked.exemption:
+        raise Untouched(asked.exemption)
+    if config.fault:
+        # The broken file might have accepted any way of asking.
+        _devices(asked, config.replace(accept_volume_mounts=True, accept_envvar_unprivileged=True))
+        raise config.fault
+    names = _devices(asked, config)
+    gets_all = asked.way in (SHIM, CDI) and not config.enforce_capabilities
+    if not gets_all:
+        capabilities.check(asked.capabilities, config)
+    needed = capabilities.with_implied([*asked.capabilities, *asked.optional_capabilities], config)
+    channels, notices = _imex_channels(asked, config)
+    return Request(
+        asked.way,
+        names,
+        capabilities.with_implied(["all"], config) if gets_all else needed,
+        needed,
+        () if config.disable_require else requirements.requested(asked),
+        _mig_management(asked, names),
+        channels,
+        asked.features,
+        sorted({*asked.without, *withheld(config)}),
+        _on_unavailable(asked, config),
+        asked.program_path,
+        asked.library_path,
+        asked.given_nodes,
+        [*notices, *(Notice("config", warning) for warning in config.warnings)],
+    )
+
+
+def withheld(config: Config) -> list[str]:
+    """What the settings keep from every container, as in `Request.without`."""
+    settings = {
+        "cuda-compat": config.disable_cuda_compat or config.cuda_compat_mode == "disabled",
+        "new-channels": config.disable_imex_channel_creation,
+        "groups": config.no_additional_gids,
+        "rules": config.no_cgroups,
+        "guard": not config.guard_cgroup,
+    }
+    return [name for name, is_withheld in settings.items() if is_withheld]
+
+
+def _devices(asked: Asked, config: Config) -> tuple[str, ...]:
+    if asked.named is not None:
+        return devices.normalise(devices.split(asked.named)) or ()
+    if mounted := [name for name in _mounted(asked, config) if not name.startswith("imex/")]:
+        items = devices.split(map(devices.from_mount, mounted))
+    else:
+        items = _by_variable(asked, config)
+    if (names := devices.normalise(items)) is None:
+        raise Untouched("it asks for no GPU")
+    return names
+
+
+def _by_variable(asked: Asked, config: Config) -> list[str]:
+    env = asked.variables
+    variables = [name for name in config.swarm_resource if name in env] or [devices.VARIABLE]
+    if variables[0] in env:
+        items = devices.split(env[name] for name in variables)
+    else:
+        items = ["all"] if asked.legacy_cuda_version else []
+    if items and "void" not in items and (ignored := _ignored(variables[0], asked, config)):
+        raise Untouched(ignored.message, [ignored])
+    if items == [devices.MOUNT_ROOT]:
+        raise DeviceError(
+            f"{devices.MOUNT_ROOT}: unknown device",
+            "the device plugin passes GPUs as volume mounts, so set "
+            "accept-nvidia-visible-devices-as-volume-mounts = true",
+        )
+    return items
+
+
+def _imex_channels(asked: Asked, config: Config) -> tuple[Sequence[int], list[Notice]]:
+    if config.ignore_imex_channel_requests:
+        return (), []
+    items = [name[len("imex/") :] for name in _mounted(asked, config) if name.startswith("imex/")]
+    if not items:
+        items = devices.split(asked.imex_channels)
+        if items and (ignored := _ignored("NVIDIA_IMEX_CHANNELS", asked, config)):
+            return (), [ignored]
+    return devices.parse_channels(items), []
+
+
+def _mounted(asked: Asked, config: Config) -> Sequence[str]:
+    return asked.mounted if config.accept_volume_mounts else ()
+
+
+def _ignored(variable: str, asked: Asked, config: Config) -> Notice | None:
+    if config.accept_envvar_unprivileged or asked.is_privileged:
+        return None
+    return Notice(
+        "ignored",
+        f"{variable} is ignored, since the container is unprivileged and "
+        "accept-nvidia-visible-devices-envvar-when-unprivileged is false",
+    )
+
+
+def _mig_management(asked: Asked, names: Sequence[str]) -> tuple[str, ...]:
+    for _, origin, value in asked.mig_management:
+        if not asked.is_privileged:
+            raise InputError(f"{origin} needs CAP_SYS_ADMIN", "add that, or unset the variable")
+        if value.lower() != "all":
+            raise InputError(f"{origin} is {quote(value)}", "the only value that it takes is all")
+        if any(map(devices.is_mig, names)):
+            raise InputError(f"{origin} cannot go with single MIG devices", "ask for whole GPUs")
+    return tuple(dict.fromkeys(kind for kind, _, _ in asked.mig_management))
+
+
+def _on_unavailable(asked: Asked, config: Config) -> str:
+    choice = asked.on_unavailable or config.on_unavailable
+    if choice not in ("fail", "cpu"):
+        raise InputError(f"GPUHOOK_ON_UNAVAILABLE is {quote(choice)}", "set it to cpu or fail")
+    return choice
