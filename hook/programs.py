@@ -22,6 +22,8 @@ _TOOL_NAMES = ("nvidia-container-cli", "nvidia-ctk", "nvidia-cdi-hook")
 NAMES = ("gpuhook", *HOOK_NAMES, *SHIM_NAMES, *_TOOL_NAMES)
 # Engines call the shim with no PATH for some verbs.
 FALLBACK_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# A link of this name, beside the path that the shim is called by, names the runtime to wrap.
+WRAPPED_LINK = "wrapped-runtime"
 RUNTIME_REMEDY = "set `runtimes` in config.toml to the real runc or crun"
 
 
@@ -56,6 +58,12 @@ def find(name: str) -> list[str]:
     """Every executable file that `name` could mean, best first."""
     paths = [name] if "/" in name else [f"{directory}/{name}" for directory in search_path()]
     return [path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)]
+
+
+def runtimes_of(shim: str, configured: Sequence[str]) -> Sequence[str]:
+    """What the shim wraps when it is called by this path. Engines on one host can differ."""
+    link = f"{os.path.dirname(shim)}/{WRAPPED_LINK}"
+    return [os.readlink(link)] if shim.startswith("/") and os.path.islink(link) else configured
 
 
 def find_runtime(names: Sequence[str]) -> str:

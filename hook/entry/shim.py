@@ -7,6 +7,7 @@ launcher/shortcut.c does the same for calls that need no GPU work; keep the two 
 from __future__ import annotations
 
 import os
+import sys
 
 from hook import __version__, jsonio, log, oci, programs, start
 from hook import config as configuration
@@ -35,7 +36,7 @@ def main(args: list[str]) -> int:
             raise ConfigError(
                 "the runtime calls gpuhook back, which would never end", programs.RUNTIME_REMEDY
             )
-        runtime = programs.find_runtime(config.runtimes)
+        runtime = programs.find_runtime(programs.runtimes_of(sys.argv[0], config.runtimes))
         if "version" in call.global_options:
             # Engines take the last line with "version" in it, which is the runtime's.
             print(f"NVIDIA Container Runtime version {__version__} (gpuhook)\n", flush=True)

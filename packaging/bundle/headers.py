@@ -37,6 +37,7 @@ def names() -> str:
         "RUN_DIR": paths.SYSTEM_RUN_DIR,
         "SHIM_FIELD": f'"{oci.SHIM_FIELD}"',
         "SPEC_LIMIT": oci.SIZE_LIMIT,
+        "WRAPPED_LINK": programs.WRAPPED_LINK,
         "WRAPPED_VARIABLE": shim.WRAPPED_VARIABLE,
     }
     lines = [f"#define {name} {json.dumps(value)}" for name, value in constants.items()]

@@ -3,6 +3,7 @@
  * is left to them. The process is short-lived, so nothing is freed. */
 #include <ctype.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -191,7 +192,13 @@ static bool is_runtime(const char *path) {
     return real && !is_named(basename(real), strlen(basename(real)), SHIM_NAMES);
 }
 
-static char *find_runtime(const struct settings *settings) {
+static char *find_runtime(const char *called_as, const struct settings *settings) {
+    char linked[PATH_MAX] = "";
+    if (*called_as == '/') {
+        char *directory = strndup(called_as, strrchr(called_as, '/') - called_as);
+        if (readlink(join(directory, "/", WRAPPED_LINK), linked, sizeof linked - 1) > 0)
+            return *linked == '/' && is_runtime(linked) ? strdup(linked) : NULL;
+    }
     const char *search = join(getenv("PATH") ?: "", ":", FALLBACK_PATH);
     char *names = strdup(settings->runtimes), *name;
     while ((name = strsep(&names, "\n"))) {
@@ -209,7 +216,7 @@ void shortcut_shim(char **args) {
     struct settings settings;
     char *runtime;
     if (getenv(WRAPPED_VARIABLE) || !load_settings(&settings) || !needs_no_work(args, &settings) ||
-        !(runtime = find_runtime(&settings)))
+        !(runtime = find_runtime(args[-1], &settings)))
         return;
     char fingerprint[FINGERPRINT_LIMIT + 1] = "";
     size_t length = 0;
