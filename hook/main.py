@@ -7,15 +7,7 @@ import sys
 
 from hook import log
 from hook.errors import describe
-from hook.programs import HOOK_NAMES, NAMES, SHIM_NAMES, is_bundle
-
-
-def program_name() -> str:
-    """By argv[0], or else by the file that a link of some other name leads to."""
-    name = os.path.basename(sys.argv[0])
-    if name not in NAMES:
-        name = os.path.basename(sys.executable if is_bundle() else os.path.realpath(sys.argv[0]))
-    return name if name in NAMES else "gpuhook"
+from hook.programs import HOOK_NAMES, SHIM_NAMES, program_name
 
 
 def run(name: str, args: list[str]) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from hook import TOOLKIT_VERSION, __version__
 from hook.errors import ConfigError
 
 TYPE_CHECKING = False
@@ -29,6 +30,22 @@ RUNTIME_REMEDY = "set `runtimes` in config.toml to the real runc or crun"
 
 def is_bundle() -> bool:
     return hasattr(sys, "frozen")
+
+
+def program_name() -> str:
+    """By argv[0], or else by the file that a link of some other name leads to."""
+    name = os.path.basename(sys.argv[0])
+    if name not in NAMES:
+        name = os.path.basename(sys.executable if is_bundle() else os.path.realpath(sys.argv[0]))
+    return name if name in NAMES else "gpuhook"
+
+
+def version_text(*headings: str) -> str:
+    """For NVIDIA's names. Scripts gate on the first number, so that is the interface's."""
+    return (
+        "".join(f"{heading} {TOOLKIT_VERSION}\n" for heading in headings)
+        + f"gpuhook: {__version__}"
+    )
 
 
 def own(name: str = "gpuhook") -> str:

@@ -40,28 +40,43 @@ class Container(Record):
 
 
 def serve(asked: Asked, container: Container, config: Config) -> Plan | None:
-    """Give the container what it asks for. None when it starts with no GPU."""
+    """Give the container what it asks for. None when that takes nothing of the driver's."""
     spec = container.spec
     try:
-        request = builder.build(asked, config)
+        request = request_of(asked, config)
         # Before the wait for a driver, so that an unsafe root is refused at once.
         rootfs = container.root()
         if spec and request.way == SHIM:
             from hook.apply import spec_record
 
             spec_record.drop_gpu_hooks(spec)
-        plan = decide(request, container, config)
+        plan = decide(request, container, config) if request.needs_driver() else None
     except Untouched as untouched:
         _warn(untouched.notices)
         return None
-    from hook.driver import nodes
+    _warn(plan.notices if plan else request.notices)
+    if plan:
+        from hook.driver import nodes
 
-    _warn(plan.notices)
-    plan = plan.replace(nodes=nodes.create_missing(plan.nodes, config))
-    if spec and plan.way == SHIM:
-        return _apply_to_spec(plan, container, spec, rootfs)
-    _apply_live(plan, container, rootfs)
+        plan = plan.replace(nodes=nodes.create_missing(plan.nodes, config))
+    if spec and request.way == SHIM:
+        if request.cdi_devices:
+            _add_cdi_devices(request, container, spec)
+        return plan and _apply_to_spec(plan, container, spec, rootfs)
+    if plan:
+        _apply_live(plan, container, rootfs)
     return plan
+
+
+def request_of(asked: Asked, config: Config, read_only: bool = False) -> Request:
+    """The request, with its qualified names looked up in the host's CDI specs."""
+    request = builder.build(asked, config)
+    if not request.cdi_names:
+        return request
+    from hook.config import cdi_cache
+    from hook.request import cdi_names
+
+    return cdi_names.resolve(request, cdi_cache.load(config.spec_dirs, read_only))
 
 
 def finish(container: Container, spec: Spec, config: Config) -> None:
@@ -79,7 +94,7 @@ def finish(container: Container, spec: Spec, config: Config) -> None:
     else:  # Format 1 does not require one.
         from hook.request import environment
 
-        plan = decide(builder.build(environment.read(spec, SHIM), config), container, config)
+        plan = decide(request_of(environment.read(spec, SHIM), config), container, config)
     _apply_live(plan.replace(live_steps=steps), container, spec.rootfs())
 
 
@@ -152,6 +167,16 @@ def _host(container: Container) -> Host:
     )
 
 
+def _add_cdi_devices(request: Request, container: Container, spec: Spec) -> None:
+    from hook.apply import access, cdi_devices, spec_record
+    from hook.driver import nodes
+
+    added, granted = cdi_devices.edits(request.cdi_devices, spec)
+    if container.uses_systemd:
+        nodes.link_by_number(granted)
+    spec_record.add(spec, added, container.id, access.encode(granted))
+
+
 def _apply_to_spec(plan: Plan, container: Container, spec: Spec, rootfs: str) -> Plan:
     from hook.apply import access, spec_record
     from hook.apply import spec as spec_applier
@@ -162,15 +187,8 @@ def _apply_to_spec(plan: Plan, container: Container, spec: Spec, rootfs: str) ->
         plan = fitted
     _warn(plan.root.notices if plan.root else ())
     left = {"plan": plain(plan.replace(notices=()))} if FILES in plan.live_steps else {}
-    spec_record.add(
-        spec,
-        spec_applier.edits(plan, spec, rootfs),
-        # A bundle can be used again while this container runs.
-        id=container.id,
-        nodes=access.encode(plan.nodes),
-        pending=plan.live_steps,
-        **left,
-    )
+    added = spec_applier.edits(plan, spec, rootfs)
+    spec_record.add(spec, added, container.id, access.encode(plan.nodes), plan.live_steps, **left)
     return plan
 
 

@@ -19,8 +19,19 @@ if TYPE_CHECKING:
 FORMAT = 1
 
 
-def add(spec: Spec, edits: Mapping[str, Sequence[Any]], **record: object) -> None:
-    """Append to the spec's lists, and record that with whatever else there is to remember."""
+def add(
+    spec: Spec,
+    edits: Mapping[str, Sequence[Any]],
+    container_id: str,
+    nodes: Sequence[object],
+    pending: Sequence[str] = (),
+    **more: object,
+) -> None:
+    """Append to the spec's lists, and record that. `pending` is left for `prestart --finish`."""
+    # With the id, since a bundle can be used again while this container runs.
+    fresh = {"format": FORMAT, "id": container_id, "added": {}, "nodes": []}
+    record = spec.document.setdefault(SHIM_FIELD, fresh)
+    record.update(nodes=[*record["nodes"], *nodes], pending=pending, **more)
     for field, items in edits.items():
         existing = spec.get(field, list)
         parent = spec.document
@@ -29,7 +40,7 @@ def add(spec: Spec, edits: Mapping[str, Sequence[Any]], **record: object) -> Non
             parent[step] = parent.get(step) or {}
             parent = parent[step]
         parent[name] = [*existing, *items]
-    spec.document[SHIM_FIELD] = {"format": FORMAT, "added": edits, **record}
+        record["added"].setdefault(field, []).extend(items)
 
 
 def undo(spec: Spec) -> None:

@@ -4,7 +4,8 @@ Our spec names device nodes and one hook, and no file of the driver. The hook pl
 as the prestart hook does, so a driver upgrade leaves the spec as good as it was.
 """
 
-KIND = "nvidia.com/gpu"
-SPEC_DIRECTORIES = ("/etc/cdi", "/var/run/cdi")
-# NVIDIA's own name: two files of one directory that name the same device would cancel it.
-SPEC_PATH = "/var/run/cdi/nvidia.yaml"
+from hook.config import cdi_specs, settings
+
+KIND = settings.CDI_KIND
+SPEC_DIRECTORIES = settings.CDI_DIRECTORIES
+SPEC_PATH = cdi_specs.PUBLISHED

@@ -10,6 +10,7 @@ import yaml
 
 from hook import cdi, programs, start
 from hook.config import PATH_VARIABLE, Config
+from hook.config.cdi_specs import PUBLISHED_VARIABLE
 from hook.driver import nodes
 from hook.driver.facts import Driver
 from hook.driver.gpus.inventory import Gpu
@@ -26,7 +27,6 @@ from hook.request.model import Request
 STRATEGIES = ("index", "type-index", "uuid")
 # The other modes, each with the class of its spec.
 EXTRA_CLASSES = {**{feature: feature for feature in FEATURES}, "imex": "imex-channel"}
-HEADING = "# Written by gpuhook.\n"
 _KIND = re.compile(r"[A-Za-z]([\w.-]*[A-Za-z0-9])?/[A-Za-z]([\w.-]*[A-Za-z0-9])?", re.ASCII)
 Spec = dict[str, Any]
 
@@ -41,6 +41,8 @@ class Choices:
     hook_path: str = ""
     # A config.toml that the hook would not find by itself.
     config_path: str = ""
+    # Whether it is the spec that `gpuhook refresh` keeps.
+    is_published: bool = False
 
 
 @dataclass(frozen=True)
@@ -153,10 +155,10 @@ def lowest_version(spec: Spec) -> str:
     return "0.5.0" if has_host_path or starts_with_digit else "0.3.0"
 
 
-def render(spec: Spec, syntax: str) -> bytes:
+def render(spec: Spec, syntax: str, heading: str = "# From `gpuhook cdi generate`.\n") -> bytes:
     if syntax == "json":
         return json.dumps(spec, indent=2).encode() + b"\n"
-    return (HEADING + yaml.safe_dump(spec, sort_keys=False, width=1000)).encode()
+    return (heading + yaml.safe_dump(spec, sort_keys=False, width=1000)).encode()
 
 
 def _devices_of(gpu: Gpu, migs: Sequence[tuple[Gpu, int, int]]) -> Iterator[_Device]:
@@ -195,6 +197,8 @@ def _hook(choices: Choices) -> Spec:
         path, args = programs.own(), ["gpuhook", "cdi", INJECT_VERB]
     # With no env of its own, a hook could inherit one that is not the host's.
     env = [f"PATH={programs.FALLBACK_PATH}"]
+    if choices.is_published:
+        env.append(f"{PUBLISHED_VARIABLE}=1")
     if choices.config_path:
         env.append(f"{PATH_VARIABLE}={choices.config_path}")
     return {"hookName": "createRuntime", "path": path, "args": args, "env": env}

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import click
 
-from hook import cdi, config, log
-from hook.cdi import generate
+from hook import cdi, config, log, paths
+from hook.cdi import generate, publish
 from hook.cli.options import stacked
 from hook.config import Config
 from hook.driver import ready_driver
@@ -100,6 +100,8 @@ def write_spec(
     path = output if suffix in ("json", "yaml") else f"{output}.{syntax}"
     disk.write(os.path.abspath(path), generate.render(spec, syntax), is_link=False)
     log.to_stderr(f"Wrote {path}: {len(spec['devices'])} devices, CDI {spec['cdiVersion']}")
+    if not paths.is_rootless() and publish.make_way():
+        log.to_stderr(f"Removed {cdi.SPEC_PATH}, which would have hidden it")
 
 
 spec_dir_option = click.option(

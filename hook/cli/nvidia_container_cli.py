@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from hook import __version__, log
+from hook import __version__, log, programs
 from hook.cli import injection, output
 from hook.cli.options import stacked
 from hook.cli.running import run, settings
@@ -57,7 +57,7 @@ _device_options = stacked(
 
 @click.group("nvidia-container-cli")
 @click.version_option(
-    __version__, "-V", "--version", message="cli-version: %(version)s\nlib-version: %(version)s"
+    __version__, "-V", "--version", message=programs.version_text("cli-version:", "lib-version:")
 )
 @click.option("-d", "--debug", metavar="FILE", envvar="NVC_DEBUG_FILE", help="Log to this file.")
 @click.option("-k", "--load-kmods", is_flag=True, help="Load the kernel modules.")

@@ -8,55 +8,70 @@ from hook import __version__, files, jsonio, paths
 from hook.config.settings import Config
 from hook.errors import ConfigError
 
-__all__ = ["Config", "find", "load", "load_or_last_good"]
+__all__ = ["Config", "find", "load", "load_or_last_good", "signs_of_a_request"]
 
 PATH_VARIABLE = "NVIDIA_CTK_CONFIG_FILE_PATH"
 FILE_NAMES = ("gpuhook/config.toml", "nvidia-container-runtime/config.toml")
+# Never in force here, but their restrictions hold. NVIDIA's toolkit reads the first under the GPU
+# Operator, and its hook read the second until 1.17.
+OTHER_FILES = (
+    f"/usr/local/nvidia/toolkit/.config/{FILE_NAMES[1]}",
+    f"/run/nvidia/driver/etc/{FILE_NAMES[1]}",
+)
 SIZE_LIMIT = files.MIB // 16
 _CACHE, _NAMED_CACHE = "config.json", "config-named.json"
 _CACHE_FORMAT = 1
 
 
 def find(named: str = "") -> str:
-    """The file in force, or "" when there is none. launcher/shortcut.c follows this order."""
-    named = named or os.environ.get(PATH_VARIABLE, "")
-    if named:
-        return named
+    """The file in force, or "" when there is none."""
+    return named or os.environ.get(PATH_VARIABLE) or [*_usual_files(), ""][0]
+
+
+def _usual_files() -> list[str]:
     personal = os.environ.get("XDG_CONFIG_HOME", "")
-    for directory in (personal, "/etc") if personal.startswith("/") else ("/etc",):
-        for name in FILE_NAMES:
-            # A dangling link is a fault to report: its target may have restricted access.
-            if os.path.lexists(f"{directory}/{name}"):
-                return f"{directory}/{name}"
-    return ""
+    directories = (personal, "/etc") if personal.startswith("/") else ("/etc",)
+    # A dangling link is a fault to report: its target may have restricted access.
+    return [
+        *filter(os.path.lexists, (f"{top}/{name}" for top in directories for name in FILE_NAMES))
+    ]
 
 
 def load(named: str = "", read_only: bool = False) -> Config:
-    path = find(named)
-    if not path:
+    chosen, usual = named or os.environ.get(PATH_VARIABLE, ""), _usual_files()
+    # launcher/shortcut.c follows this order.
+    found = [*filter(None, [chosen]), *usual, *filter(os.path.lexists, OTHER_FILES)]
+    if not found:
         return Config()
-    try:
-        data = files.read(path, SIZE_LIMIT)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}", "mend or remove it") from None
-    source = [__version__, path, data.decode(errors="surrogateescape")]
+    contents = {path: _read(path) for path in found}
+    in_force = chosen or [*usual, ""][0]
+    source = [__version__, in_force, *([path, os.fsdecode(contents[path])] for path in found)]
     # A file that is named for one run must not become the host's last good one.
-    cache = _NAMED_CACHE if named or os.environ.get(PATH_VARIABLE) else _CACHE
+    cache = _NAMED_CACHE if chosen else _CACHE
     cached = files.read_document(f"{paths.run_dir()}/{cache}", _CACHE_FORMAT) or {}
     if cached.get("source") == source and isinstance(cached.get("settings"), dict):
-        return Config(path, **cached["settings"])
+        return Config(in_force, **cached["settings"])
 
-    from hook.config import parse
+    from hook.config import layers
 
-    settings = parse.parse(data, path)
-    config = Config(path, **settings)
+    nvidias = chosen or next((path for path in usual if path.endswith(FILE_NAMES[1])), "")
+    settings = layers.merge(contents, in_force, nvidias)
+    config = Config(in_force, **settings)
     if read_only:
         return config
     if not named:
-        paths.remember("shortcut", _shortcut(config, data))
+        whole = b"".join(os.fsencode(path) + b"\0" + contents[path] + b"\0" for path in found)
+        paths.remember("shortcut", _shortcut(config, whole))
     document = {"format": _CACHE_FORMAT, "source": source, "settings": settings}
     paths.remember(cache, jsonio.dumps(document))
     return config
+
+
+def _read(path: str) -> bytes:
+    try:
+        return files.read(path, SIZE_LIMIT)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}", "mend or remove it") from None
 
 
 def load_or_last_good(named: str = "", read_only: bool = False) -> Config:
@@ -70,8 +85,14 @@ def load_or_last_good(named: str = "", read_only: bool = False) -> Config:
         return Config(fault=fault, **(settings if isinstance(settings, dict) else {}))
 
 
-def _shortcut(config: Config, source: bytes) -> bytes:
-    """What the launcher needs, so that it parses no TOML. It holds while the file is `source`."""
-    runtimes = "\n".join(config.runtimes)
-    request_variables = "\n".join(config.swarm_resource)
-    return f"gpuhook-shortcut 1\0{runtimes}\0{request_variables}\0".encode() + source
+def signs_of_a_request(config: Config) -> list[str]:
+    """A spec with none of these texts in it, nor one of the shim's own signs, asks for nothing."""
+    # JSON may escape a slash. An empty prefix matches every annotation.
+    prefixes = [prefix.partition("/")[0] or '"' for prefix in config.annotation_prefixes]
+    return [*config.swarm_resource, *prefixes]
+
+
+def _shortcut(config: Config, sources: bytes) -> bytes:
+    """What the launcher needs, so that it parses no TOML. It holds while `sources` do."""
+    runtimes, signs = "\n".join(config.runtimes), "\n".join(signs_of_a_request(config))
+    return f"gpuhook-shortcut 2\0{runtimes}\0{signs}\0".encode() + sources

@@ -8,10 +8,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from hook.config.schema import KEYS
+from hook.config.settings import Config
 from hook.errors import ConfigError, quote
+from hook.record import plain
 
 MAX_WARNINGS = 50
 _TABLES = {key[: dot.start()] for key in KEYS for dot in re.finditer(r"\.", key)}
+_HARDENING = "accept-nvidia-visible-devices-envvar-when-unprivileged"
+_LEAST_LIKENESS = 0.82
+_MAY_BE_EMPTY = ("store", "cuda_compat_mode")
+# Another value of these may give more or less, so a stray one can be neither obeyed nor ignored.
+_CHOOSE_SPECS = ("default_kind", "spec_dirs")
 _PASTED_SPACES = {0xA0: " ", 0x200B: "", 0xFEFF: ""}
 
 
@@ -24,38 +31,63 @@ def decode(data: bytes, path: str) -> str:
     return re.sub(r"\r+\n?", "\n", text).translate(_PASTED_SPACES)
 
 
-def parse(data: bytes, path: str) -> dict[str, Any]:
-    """The settings that differ from the defaults, and `warnings`."""
+def parse(data: bytes, path: str, is_in_force: bool = True) -> dict[str, Any]:
+    """The settings that the file has, with their `origins`, and `warnings`.
+
+    Of a file that is not in force, only the keys that restrict or steer are looked at.
+    """
     text = decode(data, path)
     settings: dict[str, Any] = {}
+    origins: dict[str, tuple[str, int]] = {}
     warnings: list[str] = []
-    for key, value in _flatten(load_toml(text, path)):
-        if key in KEYS:
-            try:
-                checked = KEYS[key].check(value)
-            except ValueError as expected:
-                raise ConfigError(
-                    f"{path}:{line_of(key, text)}: {key} is {quote(value)}",
-                    f"it must be {expected}",
-                ) from None
-            if KEYS[key].setting and (checked != "" or key == "gpuhook.store"):
-                settings[KEYS[key].setting] = checked
-            continue
-        if len(warnings) == MAX_WARNINGS:
-            raise ConfigError(f"{path}: over {MAX_WARNINGS} unknown keys", "is it the right file?")
-        where = f"{path}:{line_of(key, text)}"
+    entries = [*_flatten(load_toml(text, path))]
+    if sum(key not in KEYS for key, _ in entries) > MAX_WARNINGS:
+        raise ConfigError(f"{path}: over {MAX_WARNINGS} unknown keys", "is it the right file?")
+    # A stray key may tighten what the right one says, so it comes after.
+    for key, value in sorted(entries, key=lambda entry: entry[0] not in KEYS):
+        line = line_of(key, text)
         if key in _TABLES:
-            raise ConfigError(f"{where}: {key} must be a table, written as [{key}]")
-        problem = f"{where}: unknown key {quote(key)}"
-        meant = _likely_meaning(key)
-        advice = f"did you mean {meant}?" if meant else "remove it"
-        # NVIDIA's tables gain keys in every release, and its tools ignore those they don't know.
-        # A known key in the wrong table is refused, since it may be one that restricts access.
-        misplaced = meant.rpartition(".")[2] == key.rpartition(".")[2]
-        if key.startswith("gpuhook.") or misplaced:
-            raise ConfigError(problem, advice)
-        warnings.append(f"{problem} is ignored; {advice}")
-    return {**settings, "warnings": warnings}
+            raise ConfigError(f"{path}:{line}: {key} must be a table", f"write it as [{key}]")
+        if key in KEYS:
+            known = KEYS[key]
+            if not (is_in_force or known.stricter or known.steers):
+                continue
+            checked = _checked(key, key, value, f"{path}:{line}")
+            if known.setting and (checked != "" or known.setting in _MAY_BE_EMPTY):
+                settings[known.setting], origins[known.setting] = checked, (path, line)
+            continue
+        problem, meant = f"{path}:{line}: unknown key {quote(key)}", _likely_meaning(key)
+        if (tighter := _tightening(meant, key, value, f"{path}:{line}", settings)) is None:
+            warnings.append(
+                f"{problem} is ignored; {f'did you mean {meant}?' if meant else 'remove it'}"
+            )
+        else:
+            settings[KEYS[meant].setting], origins[KEYS[meant].setting] = tighter, (path, line)
+            warnings.append(f"{problem} is read as {meant}, since that restricts; correct it")
+    return {**settings, "origins": origins, "warnings": warnings}
+
+
+def _checked(known: str, key: str, value: object, where: str) -> Any:
+    try:
+        return KEYS[known].check(value)
+    except ValueError as expected:
+        raise ConfigError(f"{where}: {key} is {quote(value)}", f"it must be {expected}") from None
+
+
+def _tightening(meant: str, key: str, value: object, where: str, settings: dict[str, Any]) -> Any:
+    """What a misplaced or misspelt key makes of the setting that it means, or None if no less."""
+    if not meant:
+        return None
+    setting, stricter = KEYS[meant].setting, KEYS[meant].stricter
+    if not stricter and setting not in _CHOOSE_SPECS:
+        return None
+    default = getattr(Config, setting)
+    so_far, checked = plain(settings.get(setting, default)), _checked(meant, key, value, where)
+    if stricter:
+        return None if (tighter := stricter(so_far, checked)) == so_far else tighter
+    if checked != so_far:
+        raise ConfigError(f"{where}: unknown key {quote(key)}", f"did you mean {meant}?")
+    return None
 
 
 def load_toml(text: str, path: str) -> dict[str, Any]:
@@ -84,13 +116,21 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, obj
 
 
 def _likely_meaning(key: str) -> str:
-    """The known key that `key` resembles, as its table and name."""
-    name = key.rpartition(".")[2]
-    same_name = [known for known in KEYS if known.rpartition(".")[2] == name]
-    if len(same_name) == 1:
-        return same_name[0]
-    close = difflib.get_close_matches(key[:200], KEYS, n=1, cutoff=0.88)
-    return close[0] if close and close[0] not in same_name else ""
+    """The known key that `key` resembles: by its name, and among namesakes by its table."""
+
+    def letters(dotted: str) -> str:
+        return re.sub(r"[\W_]", "", dotted.rpartition(".")[2][:200].lower())
+
+    def likeness(one: str, other: str) -> float:
+        return difflib.SequenceMatcher(None, one, other).ratio()
+
+    name = letters(key)
+    if "unpriv" in name or "nonpriv" in name:
+        return _HARDENING
+    score, _, best = max(
+        (likeness(name, letters(known)), likeness(key[:200], known), known) for known in KEYS
+    )
+    return best if score >= _LEAST_LIKENESS else ""
 
 
 def line_of(key: str, text: str) -> int:

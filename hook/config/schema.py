@@ -1,7 +1,8 @@
 """Every key of config.toml: the setting that it feeds, and the values that it takes."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from hook.config.settings import CAPABILITIES
 
@@ -13,6 +14,10 @@ Check = Callable[[object], object]
 class Key(NamedTuple):
     check: Check
     setting: str = ""  # Empty for NVIDIA's keys that have no meaning here.
+    # For a key that can restrict: of the value so far and another, the one that gives less.
+    stricter: Callable[[Any, Any], Any] | None = None
+    # Whether it says how requests are read. Without it, NVIDIA's users could get other devices.
+    steers: bool = False
 
 
 def boolean(value: object) -> bool:
@@ -87,21 +92,47 @@ def known_format(value: object) -> object:
     return value
 
 
+def kind(value: object) -> str:
+    if not re.fullmatch(r"([^/=]+/[^/=]+)?", cleaned := text(value)):
+        raise ValueError('a CDI kind, such as "nvidia.com/gpu"')
+    return cleaned
+
+
+def paths(value: object) -> list[str]:
+    if not all(item.startswith("/") for item in texts(value)):
+        raise ValueError('a list of absolute paths, such as ["/etc/cdi"]')
+    return [*map(path, texts(value))]
+
+
+def common(ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
+    return [item for item in ours if item in theirs]
+
+
+def both(ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
+    return [*dict.fromkeys((*ours, *theirs))]
+
+
+def preferring(*strictest: str) -> Callable[[str, str], str]:
+    return lambda ours, theirs: next((one for one in strictest if one in (ours, theirs)), ours)
+
+
 _CLI = "nvidia-container-cli."
 _RUNTIME = "nvidia-container-runtime."
 
 KEYS = {
     "disable-require": Key(boolean, "disable_require"),
-    "swarm-resource": Key(comma_list, "swarm_resource"),
+    "swarm-resource": Key(comma_list, "swarm_resource", steers=True),
     "accept-nvidia-visible-devices-envvar-when-unprivileged": Key(
-        boolean, "accept_envvar_unprivileged"
+        boolean, "accept_envvar_unprivileged", min
     ),
-    "accept-nvidia-visible-devices-as-volume-mounts": Key(boolean, "accept_volume_mounts"),
-    "supported-driver-capabilities": Key(capabilities, "supported_capabilities"),
+    "accept-nvidia-visible-devices-as-volume-mounts": Key(
+        boolean, "accept_volume_mounts", steers=True
+    ),
+    "supported-driver-capabilities": Key(capabilities, "supported_capabilities", common),
     _CLI + "root": Key(path, "root"),
     _CLI + "ldcache": Key(path, "ldcache"),
     _CLI + "load-kmods": Key(boolean, "load_kmods"),
-    _CLI + "no-cgroups": Key(boolean, "no_cgroups"),
+    _CLI + "no-cgroups": Key(boolean, "no_cgroups", steers=True),
     _CLI + "user": Key(text, "user"),
     _CLI + "debug": Key(log_path, "hook_log"),
     _CLI + "path": Key(text),
@@ -111,31 +142,42 @@ KEYS = {
     _RUNTIME + "runtimes": Key(programs, "runtimes"),
     _RUNTIME + "debug": Key(log_path, "runtime_log"),
     _RUNTIME + "log-level": Key(text),
-    _RUNTIME + "mode": Key(text),
-    _RUNTIME + "modes.cdi.default-kind": Key(text),
-    _RUNTIME + "modes.cdi.spec-dirs": Key(texts),
-    _RUNTIME + "modes.cdi.annotation-prefixes": Key(texts),
+    _RUNTIME + "mode": Key(
+        one_of("auto", "legacy", "cdi", "jit-cdi", "csv", ""),
+        "mode",
+        preferring("csv", "cdi", "legacy"),
+        True,
+    ),
+    _RUNTIME + "modes.cdi.default-kind": Key(kind, "default_kind", steers=True),
+    _RUNTIME + "modes.cdi.spec-dirs": Key(paths, "spec_dirs", steers=True),
+    _RUNTIME + "modes.cdi.annotation-prefixes": Key(texts, "annotation_prefixes", common, True),
     _RUNTIME + "modes.csv.mount-spec-path": Key(text),
     _RUNTIME + "modes.csv.compat-container-root": Key(text),
-    _RUNTIME + "modes.jit-cdi.nvcdi-feature-flags": Key(texts),
-    _RUNTIME + "modes.jit-cdi.nvcdi-disable-hooks": Key(texts),
+    _RUNTIME + "modes.jit-cdi.nvcdi-feature-flags": Key(texts, "cdi_feature_flags", both),
+    _RUNTIME + "modes.jit-cdi.nvcdi-disable-hooks": Key(texts, "cdi_disabled_hooks", both),
     _RUNTIME + "modes.legacy.cuda-compat-mode": Key(
-        one_of("ldconfig", "mount", "hook", "disabled", ""), "cuda_compat_mode"
+        one_of("ldconfig", "mount", "hook", "disabled", ""),
+        "cuda_compat_mode",
+        preferring("disabled", ""),
     ),
     "nvidia-container-runtime-hook.path": Key(text),
-    "nvidia-container-runtime-hook.skip-mode-detection": Key(boolean),
+    "nvidia-container-runtime-hook.skip-mode-detection": Key(
+        boolean, "skip_mode_detection", steers=True
+    ),
     "nvidia-ctk.path": Key(text),
     "features.allow-ldconfig-from-container": Key(boolean),
     "features.allow-unknown-oci-spec-fields": Key(boolean),
-    "features.allow-cuda-compat-libs-from-container": Key(boolean),
-    "features.disable-cuda-compat-lib-hook": Key(boolean, "disable_cuda_compat"),
-    "features.disable-imex-channel-creation": Key(boolean, "disable_imex_channel_creation"),
-    "features.ignore-imex-channel-requests": Key(boolean, "ignore_imex_channel_requests"),
-    "features.no-additional-gids-for-device-nodes": Key(boolean, "no_additional_gids"),
+    "features.allow-cuda-compat-libs-from-container": Key(
+        boolean, "allow_cuda_compat", steers=True
+    ),
+    "features.disable-cuda-compat-lib-hook": Key(boolean, "disable_cuda_compat", max),
+    "features.disable-imex-channel-creation": Key(boolean, "disable_imex_channel_creation", max),
+    "features.ignore-imex-channel-requests": Key(boolean, "ignore_imex_channel_requests", max),
+    "features.no-additional-gids-for-device-nodes": Key(boolean, "no_additional_gids", max),
     "gpuhook.format": Key(known_format),
     "gpuhook.store": Key(path, "store"),
     "gpuhook.dev-root": Key(path, "dev_root"),
-    "gpuhook.enforce-capabilities": Key(boolean, "enforce_capabilities"),
+    "gpuhook.enforce-capabilities": Key(boolean, "enforce_capabilities", max),
     "gpuhook.guard-cgroup": Key(boolean, "guard_cgroup"),
     "gpuhook.on-unavailable": Key(one_of("fail", "cpu"), "on_unavailable"),
     "gpuhook.wait-seconds": Key(number(0, 3600), "wait_seconds"),

@@ -6,16 +6,20 @@ from hook.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Mapping, Sequence
 
     from hook.errors import ConfigError
 
 CAPABILITIES = ("compute", "compat32", "graphics", "utility", "video", "display", "ngx")
+CDI_KIND = "nvidia.com/gpu"
+CDI_DIRECTORIES = ("/etc/cdi", "/var/run/cdi")
 
 
 class Config(Record):
     path: str = ""
     warnings: Sequence[str] = ()
+    # By setting, the file and the line that it came from. The others have their defaults.
+    origins: Mapping[str, tuple[str, int]] = {}
     # Why the file cannot be used. The settings are then the last good ones.
     fault: ConfigError | None = None
 
@@ -34,8 +38,16 @@ class Config(Record):
 
     runtimes: Sequence[str] = ("runc", "crun")
     runtime_log: str = ""
+    mode: str = "auto"
+    default_kind: str = CDI_KIND
+    spec_dirs: Sequence[str] = CDI_DIRECTORIES
+    annotation_prefixes: Sequence[str] = ("cdi.k8s.io/",)
+    cdi_feature_flags: Sequence[str] = ()
+    cdi_disabled_hooks: Sequence[str] = ()
     cuda_compat_mode: str = "ldconfig"
+    skip_mode_detection: bool = False
 
+    allow_cuda_compat: bool = False
     disable_cuda_compat: bool = False
     disable_imex_channel_creation: bool = False
     ignore_imex_channel_requests: bool = False

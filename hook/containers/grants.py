@@ -58,7 +58,9 @@ def _from_hook(container: Container, spec: Spec, config: Config, read_only: bool
     if not asked or not mounted:
         return []
     try:
-        request = builder.build(asked.replace(requirements=None, on_unavailable="fail"), config)
+        request = builder.build(
+            asked.replace(requirements=None, on_unavailable="fail"), config.replace(mode="legacy")
+        )
     except Untouched:
         return []
     passive = config.replace(wait_seconds=0, load_kmods=False)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 
-from hook import __version__, config, files, log, oci
+from hook import config, files, log, oci, programs
 from hook.entry import go_flags, hooks
 from hook.errors import ContainerError, InputError, describe, quote
 from hook.request import builder
@@ -43,7 +43,7 @@ def main(args: list[str]) -> int:
         if not flag:
             return _run_verb(verb, args[at:])
         if flag in ("version", "v", "help", "h"):
-            print(f"NVIDIA CDI Hook version {__version__} (gpuhook)" if flag[0] == "v" else USAGE)
+            print(programs.version_text("NVIDIA CDI Hook version") if flag[0] == "v" else USAGE)
             return 0
         if flag not in _SWITCHES:
             raise InputError(f"unknown flag {quote(flag)}", USAGE)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import os
+
 from hook import config, log, oci, paths, start
-from hook.errors import describe
+from hook.config import cdi_cache, cdi_specs
+from hook.config.settings import CDI_DIRECTORIES, CDI_KIND
+from hook.errors import DeviceError, describe
 from hook.request import cdi, environment
 from hook.request.model import CDI, SHIM
 
@@ -22,6 +26,7 @@ def run(way: str, config_path: str = "") -> int:
         if way == SHIM:
             start.finish(container, spec, settings)
         elif way == CDI:
+            _require_no_rival()
             start.serve(cdi.read(spec, paths.is_rootless()), container, settings)
         elif oci.SHIM_FIELD not in spec.document:
             start.serve(environment.read(spec, way), container, settings)
@@ -30,3 +35,13 @@ def run(way: str, config_path: str = "") -> int:
         log.event("error", "refusal", describe(error))
         raise
     return 0
+
+
+def _require_no_rival() -> None:
+    """Until the next refresh, our published spec hides one that was written after it."""
+    if cdi_specs.PUBLISHED_VARIABLE in os.environ:
+        for rival in cdi_specs.rivals(cdi_cache.load(CDI_DIRECTORIES), CDI_KIND):
+            raise DeviceError(
+                f"{cdi_specs.PUBLISHED} hides {rival.path}, which also defines {CDI_KIND}",
+                "run `gpuhook refresh`, which leaves that file in force",
+            )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hook import __version__, log
+from hook import log, programs
 from hook.entry import go_flags, hooks
 from hook.errors import quote
 from hook.request.model import HOOK, SHIM
@@ -22,7 +22,7 @@ def main(args: list[str]) -> int:
         elif flag == "finish":
             way = SHIM
         elif flag in ("version", "help", "h"):
-            version = f"NVIDIA Container Runtime Hook version {__version__} (gpuhook)"
+            version = programs.version_text("NVIDIA Container Runtime Hook version")
             print(version if flag == "version" else _USAGE)
             return 0
         elif flag != "debug":

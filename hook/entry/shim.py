@@ -9,8 +9,8 @@ from __future__ import annotations
 import os
 import sys
 
-from hook import __version__, jsonio, log, oci, programs, start
 from hook import config as configuration
+from hook import jsonio, log, oci, programs, start
 from hook.entry import runtime_args
 from hook.errors import ConfigError, InputError, describe
 from hook.request import environment
@@ -32,6 +32,8 @@ def main(args: list[str]) -> int:
     try:
         config = configuration.load_or_last_good()
         log.Sinks.debug_file = config.runtime_log
+        if forced_mode := programs.program_name().partition(".")[2]:
+            config = config.replace(mode=forced_mode)
         if os.environ.get(WRAPPED_VARIABLE) == _fingerprint(args):
             raise ConfigError(
                 "the runtime calls gpuhook back, which would never end", programs.RUNTIME_REMEDY
@@ -39,7 +41,7 @@ def main(args: list[str]) -> int:
         runtime = programs.find_runtime(programs.runtimes_of(sys.argv[0], config.runtimes))
         if "version" in call.global_options:
             # Engines take the last line with "version" in it, which is the runtime's.
-            print(f"NVIDIA Container Runtime version {__version__} (gpuhook)\n", flush=True)
+            print(programs.version_text("NVIDIA Container Runtime version") + "\n", flush=True)
         elif call.verb in runtime_args.CREATING_VERBS and "help" not in call.options:
             _edit_spec(call, runtime, config)
         elif call.verb == "update" and call.value("resources"):
@@ -77,7 +79,10 @@ def _edit_spec(call: Invocation, runtime: str, config: Config) -> None:
         container = start.Container(spec, 0, "", container_id, runtime, call.uses_systemd())
         plan = start.serve(environment.read(spec, SHIM), container, config)
     except InputError:
-        if any(sign.encode() in data for sign in (*SIGNS_OF_A_REQUEST, *config.swarm_resource)):
+        if any(
+            sign.encode() in data
+            for sign in (*SIGNS_OF_A_REQUEST, *configuration.signs_of_a_request(config))
+        ):
             raise
         return
     if plan or spec.document != jsonio.loads(data):

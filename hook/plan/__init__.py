@@ -66,7 +66,7 @@ def make_plan(request: Request, driver: Driver, host: Host, spec: Spec | None = 
 def _check_requirements(request: Request, driver: Driver, selection: Selection) -> list[Notice]:
     common = {"cuda": driver.files.cuda, "driver": driver.files.version}
     each_gpu = [{**common, "arch": gpu.architecture, "brand": gpu.brand} for gpu in selection.gpus]
-    assumed = requirements.enforce(request.requirements, each_gpu or [common])
+    assumed = requirements.enforce(request.requirements, each_gpu or [common], request.is_lenient)
     return [Notice("fallback", message) for message in assumed]
 
 

@@ -85,17 +85,15 @@ def _not_found(name: str, inventory: Inventory) -> GpuhookError:
     if inventory.source != NVML and (
         is_mig(name)
         or (name[:4].upper() == "GPU-" and not all(gpu.uuid for gpu in gpus))
-        or (is_number(name) and any(gpu.index is None for gpu in gpus))
+        or (is_number(name.lower().removeprefix("gpu")) and any(gpu.index is None for gpu in gpus))
     ):
         return GpuFaultError(
             f"{shown}: cannot tell which device this is without NVML ({inventory.reason})",
             "run `gpuhook doctor`",
         )
-    indices = [gpu.index for gpu in gpus if gpu.index is not None]
-    have = f"GPUs {min(indices)} to {max(indices)}" if len(indices) > 1 else "GPU 0"
-    if "=" in name:
-        advice = "a CDI device of that kind must be asked of the engine, as with --device"
-    else:
-        advice = f"this host has {have if indices else 'no GPU'}, as `gpuhook info` shows"
+    from hook.plan import near_misses
+
     # With no GPU at all, the fault is the host's, and `on-unavailable` applies.
-    return (DeviceError if gpus else GpuFaultError)(f"{shown}: unknown device", advice)
+    return (DeviceError if gpus else GpuFaultError)(
+        f"{shown}: unknown device", near_misses.advice(name, inventory)
+    )

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from hook.errors import DeviceError, InputError, quote
+from hook.config.settings import CDI_KIND
+from hook.errors import ConfigError, DeviceError, InputError, quote
 from hook.request import capabilities, devices, requirements
-from hook.request.model import CDI, SHIM, Notice, Request, Untouched
+from hook.request.model import CDI, HOOK, SHIM, Notice, Request, Untouched
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,6 +13,10 @@ if TYPE_CHECKING:
 
     from hook.config import Config
     from hook.request.model import Asked
+
+
+# The kind that always means the host's GPUs, whatever specs there are.
+_RUNTIME_KIND = f"runtime.{CDI_KIND}"
 
 
 def build(asked: Asked, config: Config) -> Request:
@@ -22,12 +27,24 @@ def build(asked: Asked, config: Config) -> Request:
         # The broken file might have accepted any way of asking.
         _devices(asked, config.replace(accept_volume_mounts=True, accept_envvar_unprivileged=True))
         raise config.fault
-    names = _devices(asked, config)
-    gets_all = asked.way in (SHIM, CDI) and not config.enforce_capabilities
+    mode = _mode(asked, config)
+    names, cdi_names = _by_kind(_devices(asked, config), asked, config)
+    if mode == "csv":
+        raise ConfigError(
+            'mode is "csv", which is for Tegra and is not supported', 'set it to "auto"'
+        )
+    if cdi_names:
+        # As with an engine's CDI devices, the image's variables add no device.
+        asked = asked.replace(features=(), mig_management=(), imex_channels=(), mounted=())
+    is_lenient = asked.way in (SHIM, CDI) and mode != "legacy"
+    gets_all = is_lenient and not config.enforce_capabilities
     if not gets_all:
         capabilities.check(asked.capabilities, config)
     needed = capabilities.with_implied([*asked.capabilities, *asked.optional_capabilities], config)
     channels, notices = _imex_channels(asked, config)
+    features = asked.features
+    if features and (ignored := _ignored(f"NVIDIA_{features[0].upper()}", asked, config)):
+        features, notices = (), [*notices, ignored]
     return Request(
         asked.way,
         names,
@@ -36,32 +53,78 @@ def build(asked: Asked, config: Config) -> Request:
         () if config.disable_require else requirements.requested(asked),
         _mig_management(asked, names),
         channels,
-        asked.features,
+        features,
         sorted({*asked.without, *withheld(config)}),
         _on_unavailable(asked, config),
         asked.program_path,
         asked.library_path,
         asked.given_nodes,
         [*notices, *(Notice("config", warning) for warning in config.warnings)],
+        is_lenient,
+        asked.way == SHIM and mode != "legacy",
+        cdi_names,
     )
 
 
 def withheld(config: Config) -> list[str]:
     """What the settings keep from every container, as in `Request.without`."""
+    flags, hooks = config.cdi_feature_flags, config.cdi_disabled_hooks
     settings = {
-        "cuda-compat": config.disable_cuda_compat or config.cuda_compat_mode == "disabled",
+        "cuda-compat": config.disable_cuda_compat
+        or config.cuda_compat_mode == "disabled"
+        or not (config.cuda_compat_mode or config.allow_cuda_compat)
+        or "enable-cuda-compat" in hooks
+        or "all" in hooks,
+        **dict.fromkeys(
+            ("persistenced", "fabricmanager", "mps"), "disable-ipc-discoverer" in flags
+        ),
         "new-channels": config.disable_imex_channel_creation,
-        "groups": config.no_additional_gids,
+        "groups": config.no_additional_gids or "no-additional-gids-for-device-nodes" in flags,
         "rules": config.no_cgroups,
         "guard": not config.guard_cgroup,
     }
     return [name for name, is_withheld in settings.items() if is_withheld]
 
 
+def _mode(asked: Asked, config: Config) -> str:
+    """NVIDIA's `mode`, which has no say where the caller or the engine names the devices."""
+    if asked.named is not None:
+        return "auto"
+    return "legacy" if asked.way == HOOK and config.skip_mode_detection else config.mode
+
+
+def _by_kind(names: Sequence[str], asked: Asked, config: Config) -> tuple[Sequence[str], list[str]]:
+    """The names that mean the host's GPUs, and those that a CDI spec may define."""
+    if _mode(asked, config) == "cdi":
+        names = [
+            one if devices.is_qualified(one) else f"{config.default_kind}={one}" for one in names
+        ]
+    # Whoever runs a command could as well name the GPU itself.
+    own_kinds = (_RUNTIME_KIND, *[CDI_KIND] * (asked.named is not None))
+    bare = [
+        short if kind in own_kinds else one
+        for one in names
+        for kind, _, short in [one.partition("=")]
+    ]
+    cdi_names = [one for one in bare if asked.named is None and devices.is_qualified(one)]
+    return devices.normalise([one for one in bare if one not in cdi_names]) or (), cdi_names
+
+
+def _annotated(asked: Asked, config: Config) -> list[str]:
+    mode, prefixes = _mode(asked, config), tuple(config.annotation_prefixes)
+    if asked.way != SHIM or mode not in ("auto", "cdi"):
+        return []
+    keys = sorted(key for key in asked.annotations if key.startswith(prefixes))
+    items = devices.split(str(asked.annotations[key]) for key in keys)
+    return items if mode == "cdi" or all(map(devices.is_qualified, items)) else []
+
+
 def _devices(asked: Asked, config: Config) -> tuple[str, ...]:
     if asked.named is not None:
         return devices.normalise(devices.split(asked.named)) or ()
-    if mounted := [name for name in _mounted(asked, config) if not name.startswith("imex/")]:
+    if annotated := _annotated(asked, config):
+        items = annotated
+    elif mounted := [name for name in _mounted(asked, config) if not name.startswith("imex/")]:
         items = devices.split(map(devices.from_mount, mounted))
     else:
         items = _by_variable(asked, config)
@@ -77,7 +140,7 @@ def _by_variable(asked: Asked, config: Config) -> list[str]:
         items = devices.split(env[name] for name in variables)
     else:
         items = ["all"] if asked.legacy_cuda_version else []
-    if items and "void" not in items and (ignored := _ignored(variables[0], asked, config)):
+    if devices.normalise(items) is not None and (ignored := _ignored(variables[0], asked, config)):
         raise Untouched(ignored.message, [ignored])
     if items == [devices.MOUNT_ROOT]:
         raise DeviceError(

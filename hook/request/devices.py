@@ -13,10 +13,6 @@ VARIABLE = "NVIDIA_VISIBLE_DEVICES"
 MOUNT_ROOT = "/var/run/nvidia-container-devices"
 MAX_DEVICES = 1024
 MAX_IMEX_CHANNEL = 2**20 - 1
-# The CDI kinds whose device names are GPU indices and UUIDs.
-_CDI_KINDS = tuple(
-    f"{vendor}nvidia.com/gpu" for vendor in ("", "runtime.", "management.", "k8s.device-plugin.")
-)
 
 
 def split(values: Iterable[str]) -> list[str]:
@@ -26,15 +22,20 @@ def split(values: Iterable[str]) -> list[str]:
     return [item for item in items if item]
 
 
-def normalise(items: Sequence[str]) -> tuple[str, ...] | None:
+def normalise(names: Sequence[str]) -> tuple[str, ...] | None:
     """None for no request, and () for `none`."""
-    names = [_without_cdi_kind(item) for item in items]
-    if not names or "void" in names:
+    keywords = [word for word in map(str.lower, names) if word in ("all", "none", "void")]
+    if not names or "void" in keywords:
         return None
-    for name in names:
-        if name in ("all", "none"):
-            return ("all",) if name == "all" else ()
+    if keywords:
+        return ("all",) if keywords[0] == "all" else ()
     return tuple(dict.fromkeys(names))
+
+
+def is_qualified(name: str) -> bool:
+    """Whether it is a CDI name: vendor/class=name."""
+    kind, _, short = name.partition("=")
+    return bool(short) and "/" in kind.strip("/")
 
 
 def parse_channels(items: Sequence[str]) -> tuple[int, ...]:
@@ -53,7 +54,7 @@ def is_number(text: str) -> bool:
 
 
 def is_mig(name: str) -> bool:
-    gpu, colon, instance = name.partition(":")
+    gpu, colon, instance = name.lower().removeprefix("mig").partition(":")
     return name[:4].upper() == "MIG-" or (bool(colon) and is_number(gpu) and is_number(instance))
 
 
@@ -63,8 +64,3 @@ def from_mount(name: str) -> str:
         return name
     name = name.removeprefix("cdi/")
     return name if "=" in name else "=".join(name.rsplit("/", 1))
-
-
-def _without_cdi_kind(item: str) -> str:
-    kind, equals, name = item.partition("=")
-    return name if equals and name and kind in _CDI_KINDS else item

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hook.config.settings import CAPABILITIES
 from hook.request import capabilities
-from hook.request.devices import MOUNT_ROOT
+from hook.request.devices import MOUNT_ROOT, VARIABLE
 from hook.request.model import CDI, Asked
 
 TYPE_CHECKING = False
@@ -24,6 +24,7 @@ _MIG_VARIABLES = {"config": "NVIDIA_MIG_CONFIG_DEVICES", "monitor": "NVIDIA_MIG_
 def read(spec: Spec, way: str) -> Asked:
     env = spec.environment()
     return needs_of_image(spec, env, way).replace(
+        annotations=spec.get("annotations", dict),
         variables=env,
         mounted=[
             destination[len(MOUNT_ROOT) + 1 :]
@@ -55,6 +56,8 @@ def needs_of_image(spec: Spec, env: Mapping[str, str], way: str) -> Asked:
         exemption = "it is the driver's own installer"
     elif way != CDI and has_cdi_hook(spec):
         exemption = "the hook of its CDI devices serves it"
+    elif way != CDI and env.get(VARIABLE) == "void" and _has_nvidias_cdi_hook(spec):
+        exemption = "its GPUs come from a CDI spec of NVIDIA's"
     return Asked(
         way,
         exemption,
@@ -72,6 +75,13 @@ def needs_of_image(spec: Spec, env: Mapping[str, str], way: str) -> Asked:
 def has_cdi_hook(spec: Spec) -> bool:
     calls = (["nvidia-cdi-hook", INJECT_VERB], ["gpuhook", "cdi", INJECT_VERB])
     return any(hook.get("args") in calls for hook in spec.items("hooks.createRuntime", dict))
+
+
+def _has_nvidias_cdi_hook(spec: Spec) -> bool:
+    hooks = spec.items("hooks.createContainer", dict)
+    return any(
+        str(hook.get("path")).endswith(("/nvidia-cdi-hook", "/nvidia-ctk")) for hook in hooks
+    )
 
 
 def _is_driver_installer(spec: Spec) -> bool:

@@ -8,6 +8,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
+    from hook.config.cdi_specs import Edits
+
     # A node's major and minor. One that came as a mount has none.
     Numbers = tuple[object, object] | None
     GivenNodes = Mapping[str, Numbers]
@@ -40,7 +42,8 @@ class Asked(Record):
     exemption: str = ""
     # The devices that the caller or the engine named. The container cannot add to them.
     named: Sequence[str] | None = None
-    # Or else it asks for itself, by its variables or by volume mounts.
+    # Or else it asks for itself, by annotations, volume mounts or variables.
+    annotations: Mapping[str, object] = {}
     variables: Mapping[str, str] = {}
     mounted: Sequence[str] = ()
     is_privileged: bool = False
@@ -63,6 +66,16 @@ class Asked(Record):
     given_nodes: Mapping[str, Numbers] = {}
 
 
+class CdiDevice(Record):
+    """A device of a spec on disk, which the shim adds as an engine would."""
+
+    name: str
+    spec: str
+    # Those that come with any device of that spec, and its own.
+    common: Edits
+    edits: Edits
+
+
 class Request(Record):
     way: str
     # ("all",), or names of GPUs and MIG devices. With none, the container gets only the driver.
@@ -75,8 +88,8 @@ class Request(Record):
     mig_management: Sequence[str]
     imex_channels: Sequence[int]
     features: Sequence[str]
-    # Any of "persistenced", "fabricmanager", "firmware", "nodes", "new-channels", "cuda-compat",
-    # "groups", "rules" and "guard".
+    # Any of "persistenced", "fabricmanager", "mps", "firmware", "nodes", "new-channels",
+    # "cuda-compat", "groups", "rules" and "guard".
     without: Sequence[str]
     on_unavailable: str
     # The directories of its PATH and LD_LIBRARY_PATH, where a file could hide the driver's.
@@ -85,3 +98,13 @@ class Request(Record):
     # The nodes that an engine took from our CDI spec.
     given_nodes: GivenNodes
     notices: Sequence[Notice]
+    # Whether a requirement that is malformed is only a warning.
+    is_lenient: bool = False
+    # Whether the container is the shim's to edit in any way that a CDI spec says.
+    takes_cdi_edits: bool = False
+    # Qualified names. `cdi_names.resolve` moves each to `devices` or to `cdi_devices`.
+    cdi_names: Sequence[str] = ()
+    cdi_devices: Sequence[CdiDevice] = ()
+
+    def needs_driver(self) -> bool:
+        return bool(self.devices) or not self.cdi_devices

@@ -23,13 +23,12 @@ _OPERATORS = {"=": (0,), "!=": (-1, 1), "<": (-1,), "<=": (-1, 0), ">": (1,), ">
 def requested(asked: Asked) -> Sequence[tuple[str, str]]:
     if asked.requirements is None or not asked.legacy_cuda_version:
         return asked.requirements or ()
-    major_minor = ".".join([*asked.legacy_cuda_version.strip().split("."), "0"][:2])
-    if parse_version(major_minor) is None:
-        raise RequirementError(
-            f"CUDA_VERSION is {quote(asked.legacy_cuda_version)}, which is not a version",
-            "correct it, or set NVIDIA_REQUIRE_CUDA",
-        )
-    return [*asked.requirements, ("CUDA_VERSION", f"cuda>={major_minor}")]
+    major_minor = ".".join(
+        [*asked.legacy_cuda_version.strip().removeprefix("v").split("."), "0"][:2]
+    )
+    # As one term, whatever it holds.
+    term = f"cuda>={major_minor}".replace(",", "_")
+    return [*asked.requirements, ("CUDA_VERSION", "_".join(term.split()))]
 
 
 def parse_version(text: str) -> list[int] | None:
@@ -43,30 +42,43 @@ def parse_version(text: str) -> list[int] | None:
     return numbers
 
 
-def enforce(requirements: Sequence[tuple[str, str]], each_gpu: Sequence[Facts]) -> list[str]:
-    """Raise unless every requirement holds for every GPU. Returns warnings."""
+def enforce(
+    requirements: Sequence[tuple[str, str]], each_gpu: Sequence[Facts], is_lenient: bool = False
+) -> list[str]:
+    """Raise unless every requirement holds for every GPU. Returns warnings.
+
+    `is_lenient` takes a malformed term to hold: NVIDIA's shim and CDI start such images.
+    """
     if sum(len(expression) + 1 for _, expression in requirements) > SIZE_LIMIT:
-        raise RequirementError(
-            f"NVIDIA_REQUIRE_* is over {SIZE_LIMIT} characters in all", "shorten it"
-        )
+        raise _refusal(f"NVIDIA_REQUIRE_* is over {SIZE_LIMIT} characters in all", "shorten it")
     distinct = {tuple(facts.items()): facts for facts in each_gpu}.values()
     warnings = [
-        f"{quote(term)} in {origin[:64]} cannot be judged without NVML, and is taken to hold"
+        f"{quote(term)} in {origin[:64]} {why}, and is taken to hold"
         for origin, expression in requirements
         for facts in distinct
-        for term in _check(origin[:64], expression, facts)
+        for term in _check(origin[:64], expression, facts, is_lenient)
+        for why in ["cannot be judged without NVML" if _parse(term) else "is not a condition"]
     ]
     return list(dict.fromkeys(warnings))
 
 
-def _check(origin: str, expression: str, facts: Facts) -> list[str]:
+def _refusal(cause: str, remedy: str) -> RequirementError:
+    return RequirementError(cause, f"{remedy}. NVIDIA_DISABLE_REQUIRE=1 skips this check")
+
+
+def _check(origin: str, expression: str, facts: Facts, is_lenient: bool) -> list[str]:
     """The terms that had to be assumed for `expression` to hold."""
     first_failure = None
     assumptions = None
     for alternative in expression.split():
         assumed = []
         for term in filter(None, alternative.split(",")):
-            key, holds = _judge(origin, term, facts)
+            if not (parsed := _parse(term)) and not is_lenient:
+                raise _refusal(
+                    f"invalid expression {quote(term)} in {origin}",
+                    "write terms such as cuda>=12.4, driver<560, arch>=8.0 or brand=tesla",
+                )
+            key, holds = (parsed[0], _judge(*parsed, facts)) if parsed else ("", None)
             if holds is False:
                 first_failure = first_failure or (alternative, key)
                 break
@@ -82,31 +94,30 @@ def _check(origin: str, expression: str, facts: Facts) -> list[str]:
     advice = "use another GPU or image"
     if key in ("cuda", "driver"):
         advice = "update the driver, or use an image for an earlier CUDA"
-    raise RequirementError(
+    raise _refusal(
         f"unsatisfied condition: {quote(alternative)[1:-1]} ({origin}), "
         f"since {key} is {facts[key]}",
         advice,
     )
 
 
-def _judge(origin: str, term: str, facts: Facts) -> tuple[str, bool | None]:
+def _parse(term: str) -> tuple[str, str, str] | None:
+    """The key, the operator and the value."""
     rest = term.lstrip("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ")
     key, wanted = term[: len(term) - len(rest)].lower(), rest.lstrip("<>=!")
     operator = rest[: len(rest) - len(wanted)]
-    wanted_version = parse_version(wanted)
-    well_formed = (
-        wanted and operator in ("=", "!=") if key == "brand" else wanted_version is not None
-    )
-    if key not in _KEYS or operator not in _OPERATORS or not well_formed:
-        raise RequirementError(
-            f"invalid expression {quote(term)} in {origin}",
-            "write terms such as cuda>=12.4, driver<560, arch>=8.0 or brand=tesla",
-        )
+    if key == "brand":
+        return (key, operator, wanted) if wanted and operator in ("=", "!=") else None
+    is_sound = key in _KEYS and operator in _OPERATORS and parse_version(wanted) is not None
+    return (key, operator, wanted) if is_sound else None
+
+
+def _judge(key: str, operator: str, wanted: str, facts: Facts) -> bool | None:
     if key not in facts:
-        return key, True
+        return True
     if key == "brand" and facts[key]:
-        return key, (facts[key].lower() == wanted.lower()) == (operator == "=")
-    actual = parse_version(facts[key])
-    if actual is None or wanted_version is None:
-        return key, None
-    return key, (actual > wanted_version) - (actual < wanted_version) in _OPERATORS[operator]
+        return (facts[key].lower() == wanted.lower()) == (operator == "=")
+    actual, version = parse_version(facts[key]), parse_version(wanted)
+    if actual is None or version is None:
+        return None
+    return (actual > version) - (actual < version) in _OPERATORS[operator]

@@ -22,6 +22,7 @@ def names() -> str:
         "HOOK_NAMES": programs.HOOK_NAMES,
         "SHIM_NAMES": programs.SHIM_NAMES,
         "CONFIG_NAMES": config.FILE_NAMES,
+        "OTHER_CONFIGS": config.OTHER_FILES,
         "REQUEST_SIGNS": shim.SIGNS_OF_A_REQUEST,
         "CREATING_VERBS": runtime_args.CREATING_VERBS,
         "GLOBAL_OPTIONS": runtime_args.GLOBAL_OPTIONS,
@@ -32,6 +33,7 @@ def names() -> str:
     constants = {
         "CONFIG_VARIABLE": config.PATH_VARIABLE,
         "DEFAULT_RUNTIMES": "\n".join(config.Config().runtimes),
+        "DEFAULT_SIGNS": "\n".join(config.signs_of_a_request(config.Config())),
         "FALLBACK_PATH": programs.FALLBACK_PATH,
         "FINGERPRINT_LIMIT": shim.FINGERPRINT_LIMIT,
         "RUN_DIR": paths.SYSTEM_RUN_DIR,

@@ -18,7 +18,7 @@ int main(int argc, char **argv) {
         fputs("gpuhook: cannot find its own files; mount /proc\n", stderr);
         return 1;
     }
-    /* As hook.main.program_name does. */
+    /* As hook.programs.program_name does. */
     const char *name = basename(argv[0]);
     if (!is_among(name, PROGRAM_NAMES))
         name = basename(executable);

@@ -14,6 +14,7 @@
 #include "launcher.h"
 #include "names.h" /* Generated from the Python source: the names, options and limits. */
 
+#define PLAIN_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_-."
 #define SPACE " \t\r\n"
 
 struct text {
@@ -22,7 +23,7 @@ struct text {
 };
 
 struct settings {
-    const char *runtimes, *request_variables; /* Each item ends at a newline. */
+    const char *runtimes, *signs; /* Each item ends at a newline. */
 };
 
 static char *join(const char *first, const char *separator, const char *second) {
@@ -66,26 +67,36 @@ static struct text read_file(const char *path, bool must_be_ours) {
     return text;
 }
 
-static const char *find_config(void) {
-    const char *named = getenv(CONFIG_VARIABLE);
-    if (named && *named)
-        return named;
-    const char *directories[] = {absolute_variable("XDG_CONFIG_HOME"), "/etc"};
+/* Appends a file's path and content, each before a NUL. False if it is there and cannot be read. */
+static bool add_config(FILE *sources, const char *path, bool must_exist) {
     struct stat status;
+    if (!must_exist && lstat(path, &status))
+        return true;
+    struct text config = read_file(path, false);
+    return config.data && fwrite(path, strlen(path) + 1, 1, sources) &&
+           fwrite(config.data, config.size + 1, 1, sources);
+}
+
+/* Every config.toml that has a say, as one text. */
+static struct text read_configs(void) {
+    struct text all = {NULL, 0};
+    FILE *sources = open_memstream(&all.data, &all.size);
+    const char *named = getenv(CONFIG_VARIABLE);
+    const char *directories[] = {absolute_variable("XDG_CONFIG_HOME"), "/etc"};
+    bool is_whole = sources && (!named || !*named || add_config(sources, named, true));
     for (int i = !directories[0]; i < 2; i++)
-        for (const char *const *name = CONFIG_NAMES; *name; name++) {
-            char *path = join(directories[i], "/", *name);
-            if (lstat(path, &status) == 0)
-                return path;
-        }
-    return NULL;
+        for (const char *const *name = CONFIG_NAMES; *name; name++)
+            is_whole = is_whole && add_config(sources, join(directories[i], "/", *name), false);
+    for (const char *const *path = OTHER_CONFIGS; *path; path++)
+        is_whole = is_whole && add_config(sources, *path, false);
+    return is_whole && fclose(sources) == 0 ? all : (struct text){NULL, 0};
 }
 
 /* Reads what hook.config wrote, provided that it was made from this very `config`. */
 static bool read_summary(const char *path, struct text config, struct settings *settings) {
     struct text summary = read_file(path, true);
     const char *fields[4] = {summary.data};
-    if (!summary.data || strcmp(summary.data, "gpuhook-shortcut 1"))
+    if (!summary.data || strcmp(summary.data, "gpuhook-shortcut 2"))
         return false;
     const char *end = summary.data + summary.size;
     for (int i = 1; i < 4; i++)
@@ -96,11 +107,11 @@ static bool read_summary(const char *path, struct text config, struct settings *
 }
 
 static bool load_settings(struct settings *settings) {
-    const char *path = find_config(), *session = absolute_variable("XDG_RUNTIME_DIR");
-    *settings = (struct settings){DEFAULT_RUNTIMES, ""};
-    if (!path)
+    const char *session = absolute_variable("XDG_RUNTIME_DIR");
+    *settings = (struct settings){DEFAULT_RUNTIMES, DEFAULT_SIGNS};
+    struct text config = read_configs();
+    if (config.data && !config.size)
         return true;
-    struct text config = read_file(path, false);
     return config.data &&
            (read_summary(RUN_DIR "/shortcut", config, settings) ||
             (session && read_summary(join(session, "/", "gpuhook/shortcut"), config, settings)));
@@ -111,7 +122,7 @@ static bool has_escaped_name(const char *json) {
     for (const char *at = json; (at = strstr(at, "\\u00")); at += 4) {
         char digits[] = {at[4], at[4] ? at[5] : '\0', '\0'};
         long code = strtol(digits, NULL, 16);
-        if (isalnum(code) || code == '_' || code == '-')
+        if (isalnum(code) || code == '_' || code == '-' || code == '.')
             return true;
     }
     return false;
@@ -135,9 +146,9 @@ static bool may_ask_for_gpu(struct text spec, const struct settings *settings) {
     for (const char *const *sign = REQUEST_SIGNS; *sign; sign++)
         if (strstr(spec.data, *sign))
             return true;
-    char *names = strdup(settings->request_variables);
+    char *names = strdup(settings->signs);
     for (char *name = strtok(names, "\n"); name; name = strtok(NULL, "\n"))
-        if (strstr(spec.data, name) || name[strspn(name, "ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_")])
+        if (strstr(spec.data, name) || name[strspn(name, PLAIN_CHARACTERS)])
             return true;
     return false;
 }

@@ -16,15 +16,13 @@ sys.path.insert(0, str(PROJECT))
 
 import manuals  # noqa: E402
 
-from hook import __version__  # noqa: E402
+from hook import TOOLKIT_VERSION, __version__  # noqa: E402
 from hook.engines import units  # noqa: E402
 
 BUNDLE = PROJECT / "dist/gpuhook"
 HOME = "usr/lib/gpuhook"
 MACHINE = os.uname().machine
 DEBIAN_ARCH = {"x86_64": "amd64", "aarch64": "arm64"}[MACHINE]
-# The release of NVIDIA's toolkit whose interface gpuhook has, for versioned dependencies on it.
-TOOLKIT_VERSION = "1.20.0"
 REPLACED = (
     "nvidia-container-toolkit",
     "nvidia-container-toolkit-base",

@@ -12,8 +12,9 @@ import yaml
 from tests.lab import engines as lab_engines
 from tests.lab import spec as lab_spec
 from tests.lab import system
-from tests.lab.base import BUNDLE, CHECKOUT, checked, run, sh, wait_for, write
+from tests.lab.base import CHECKOUT, checked, run, sh, wait_for, write
 from tests.lab.engines import generations, report_of
+from tests.lab.nvidia_spec import nvidias_edits, write_nvidias_spec
 from tests.lab.ways import warnings
 
 pytestmark = pytest.mark.labs("v1-systemd")
@@ -202,44 +203,11 @@ def test_a_spec_from_a_python_install(host, engines):
     assert (report.allowed_minors, report.cuda_version) == ({host.gpus[2].minor}, 12040)
 
 
-def nvidias_edits(host, program):
-    """The mounts and hooks of a spec from NVIDIA's generator: each file by itself."""
-    mounts = [
-        (str(host.driver.find(f"{stem}.so.{host.version}")), f"{LIB}/nv/{stem}.so.{host.version}")
-        for stem in ("libcuda", "libnvidia-ml")
-    ]
-    verbs = [
-        ["create-symlinks", "--link", f"libcuda.so.1::{LIB}/nv/libcuda.so"],
-        ["create-symlinks", "--link=../card0::/dev/dri/by-path/pci-card"],
-        ["chmod", "--mode", "750", "--path", "/dev/dri", "--path", "/dev/absent"],
-        ["enable-cuda-compat", f"--host-driver-version={host.version}"],
-        ["update-ldcache", "--folder", f"{LIB}/nv"],
-        ["disable-device-node-modification"],
-        ["update-application-profile"],
-        ["a-verb-of-the-future", "--x"],
-    ]
-    path = str(BUNDLE / "compat" / program[0])
-    return mounts, [{"path": path, "args": [*program, *verb]} for verb in verbs]
-
-
 @generations("podman", slow=["old"])
 def test_an_existing_spec_of_nvidias_keeps_working(host, engines):
     engines.start_podman()
-    mounts, hooks = nvidias_edits(host, ["nvidia-cdi-hook"])
     gpu = host.gpus[2]
-    spec = {
-        "cdiVersion": "0.5.0",
-        "kind": "nvidia.com/gpu",
-        "devices": [{"name": "2", "containerEdits": {"deviceNodes": [{"path": str(gpu.node)}]}}],
-        "containerEdits": {
-            "mounts": [
-                {"hostPath": source, "containerPath": target, "options": ["ro", "bind"]}
-                for source, target in mounts
-            ],
-            "hooks": [{"hookName": "createContainer", **hook} for hook in hooks],
-        },
-    }
-    write("/etc/cdi/nvidia.yaml", yaml.safe_dump(spec))
+    write_nvidias_spec(host, "/etc/cdi/nvidia.yaml", [gpu])
     report = report_of(engines.podman_run("--device", "nvidia.com/gpu=2"))
     assert (report.allowed_minors, report.cuda_version) == ({gpu.minor}, 12040)
 

@@ -84,4 +84,9 @@ def test_it_has_the_shims_hooks_and_groups(host, gpu, gpuhook, root):
 
 def test_a_container_with_no_request(containers, gpuhook):
     document = explained(gpuhook, containers.make())
-    assert document == {"format": 1, "plan": None, "reason": "it asks for no GPU"}
+    assert document == {
+        "format": 1,
+        "plan": None,
+        "reason": "it asks for no GPU",
+        "cdi_devices": [],
+    }

@@ -39,7 +39,7 @@ def only_line(result):
         ),
         ({"NVIDIA_VISIBLE_DEVICES": "0,GPU-1234"}, "GPU-1234: unknown device"),
         ({"NVIDIA_VISIBLE_DEVICES": "-1"}, "-1: unknown device"),
-        ({"NVIDIA_VISIBLE_DEVICES": "acme.com/gpu=0"}, "acme.com/gpu=0: unknown device"),
+        ({"NVIDIA_VISIBLE_DEVICES": "acme.com/gpu=0"}, "acme.com/gpu=0: unresolvable CDI device"),
         ({"NVIDIA_VISIBLE_DEVICES": "0," * 2000}, "over 1024 devices"),
         (
             {"NVIDIA_REQUIRE_CUDA": "cuda>=12.6 brand=tesla,driver<536"},
@@ -48,10 +48,6 @@ def only_line(result):
         (
             {"NVIDIA_REQUIRE_DRIVER": "driver=550"},
             "driver=550 (NVIDIA_REQUIRE_DRIVER), since driver is 550.",
-        ),
-        (
-            {"NVIDIA_REQUIRE_CUDA": "cuda==12"},
-            "invalid expression 'cuda==12' in NVIDIA_REQUIRE_CUDA",
         ),
         ({"CUDA_VERSION": "13.0.1"}, "cuda>=13.0 (CUDA_VERSION), since cuda is 12.4"),
     ],

@@ -1,7 +1,6 @@
 """Reading CDI specs, and the command lines of nvidia-ctk and nvidia-cdi-hook."""
 
 import json
-import re
 
 import pytest
 import yaml
@@ -10,7 +9,7 @@ from hypothesis import strategies as st
 
 from hook.cdi import generate, specs
 from hook.cli.nvidia_ctk import config, nvidia_ctk, respell
-from hook.config import Config, parse
+from hook.config import Config, cdi_parse, parse
 from hook.config.schema import KEYS
 from hook.entry import cdi_hook
 from hook.errors import InputError
@@ -29,7 +28,7 @@ anything = st.recursive(
 
 
 def spec_of(device_names):
-    devices = [{"name": name} for name in device_names]
+    devices = [{"name": name, "containerEdits": {"env": ["A=1"]}} for name in device_names]
     return {"cdiVersion": "0.5.0", "kind": "a.com/b", "devices": devices}
 
 
@@ -38,37 +37,56 @@ def test_names_stay_text(device_names, syntax, mark):
     data = generate.render(spec_of(device_names), syntax)
     assert yaml.safe_load(data) == spec_of(device_names)
     saved = mark + data.replace(b"\n", b"\r\n")
-    assert specs.summarise(saved).names == [f"a.com/b={name}" for name in device_names]
+    assert [*cdi_parse.parse(saved, "f").devices] == device_names
 
 
-SPEC = {
-    **spec_of(["0", "all"]),
-    "containerEdits": {"mounts": [{"hostPath": "/lib/a"}], "hooks": [{"path": "/bin/b"}]},
+EDITS = {
+    "mounts": [{"hostPath": "/lib/a", "containerPath": "/a"}],
+    "hooks": [{"hookName": "prestart", "path": "/bin/b", "timeout": 5}],
+    "deviceNodes": [{"path": "/dev/c", "major": 195, "fileMode": 0o666}],
 }
+SPEC = {**spec_of(["0", "all"]), "containerEdits": EDITS}
 
 
 @given(damage.document(SPEC, anything))
 def test_any_document_is_a_spec_or_has_a_reason(document):
-    try:
-        summary = specs.summarise(json.dumps(document).encode())
-    except ValueError as error:
-        assert str(error).startswith("it needs")
-        assert not isinstance(document, dict) or document | spec_of(["0", "all"]) != document
+    spec = cdi_parse.parse(json.dumps(document).encode(), "f")
+    if spec.problem:
+        assert document != SPEC and not spec.devices
     else:
-        devices = [one for one in document["devices"] if isinstance(one, dict)]
-        assert summary.names == [f"{document['kind']}={one['name']}" for one in devices] != []
-        assert {*summary.needs} <= {"/lib/a", "/bin/b", "/x"}
+        assert [*spec.devices] == [one["name"] for one in document["devices"]] != []
+        for node in spec.common.get("deviceNodes", ()):
+            assert type(node["path"]) is str and type(node.get("major", 0)) is int
 
 
 @given(damage.text(yaml.safe_dump(SPEC).encode(), st.binary(max_size=1)))
 def test_any_file_is_a_spec_or_has_a_reason(data):
-    try:
-        summary = specs.summarise(data)
-    except ValueError as error:
-        assert re.match(r"it |.*line \d", str(error)) and str(error).isprintable()
-    else:
-        assert summary.names
-        assert all(name.rpartition("=")[2].encode() in data for name in summary.names)
+    spec = cdi_parse.parse(data, "f")
+    assert spec.problem.isprintable() and bool(spec.problem) != bool(spec.devices)
+    assert all(name.encode() in data for name in spec.devices)
+
+
+@pytest.mark.parametrize("mode", ["438", "0666", "0o666", "0x1b6"])
+def test_numbers_are_read_as_yaml_has_them(mode):
+    data = yaml.safe_dump(SPEC).replace("438", mode).encode()
+    assert cdi_parse.parse(data, "f").common == EDITS
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "problem"),
+    [
+        ("fileMode", "permisions", "unknown field 'permisions'"),
+        ("0.5.0", "9.0.0", "needs a cdiVersion"),
+        ("prestart", "precreate", "a hook needs"),
+        ("195", "big", "major cannot be 'big'"),
+        ("A=1", "A", "NAME=VALUE"),
+    ],
+)
+def test_a_spec_that_engines_ignore_still_claims_our_kind(old, new, problem):
+    text = yaml.safe_dump(SPEC).replace(old, new)
+    assert cdi_parse.parse(text.encode(), "f").kind == ""
+    spec = cdi_parse.parse(text.replace("a.com/b", "nvidia.com/gpu").encode(), "f")
+    assert spec.kind == "nvidia.com/gpu" and problem in spec.problem
 
 
 def test_a_later_directory_wins_and_a_conflict_hides(tmp_path):
@@ -82,7 +100,7 @@ def test_a_later_directory_wins_and_a_conflict_hides(tmp_path):
         "a.com/b=0": f"{tmp_path}/etc/a.json",
         "a.com/b=1": f"{tmp_path}/run/a.json",
     }
-    assert "same devices" in listing.problems[0] and "ignored: line 2" in listing.problems[1]
+    assert "ignored: line 2" in listing.problems[0] and "same devices" in listing.problems[1]
 
 
 @given(st.lists(st.tuples(st.sampled_from(["-", "--"]), st.booleans(), st.text())))
@@ -129,4 +147,5 @@ def test_assignments(assignment, value):
 
 
 def test_the_default_file_means_the_defaults():
-    assert Config(**parse.parse(config.defaults("f").to_bytes(), "f")) == Config()
+    settings = parse.parse(config.defaults("f").to_bytes(), "f")
+    assert Config(**settings | {"origins": Config().origins}) == Config()

@@ -10,11 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hook import config, paths
-from hook.config import Config, schema
+from hook.config import Config, layers, schema
 from hook.config.parse import parse
 from hook.errors import ConfigError
 from tests import damage
 
+HARDENING = "accept-nvidia-visible-devices-envvar-when-unprivileged"
 # As NVIDIA's packages install it.
 STOCK = """\
 #accept-nvidia-visible-devices-as-volume-mounts = false
@@ -70,7 +71,7 @@ def test_nvidias_stock_file():
     ids=range(9),
 )
 def test_as_people_save_it(saved):
-    assert settings_of(saved) == settings_of(STOCK)
+    assert settings_of(saved).replace(origins={}) == settings_of(STOCK).replace(origins={})
 
 
 @pytest.mark.parametrize(
@@ -80,15 +81,16 @@ def test_as_people_save_it(saved):
         ("[gpuhook]\n#\nwait-seconds = -1", "c.toml:3: gpuhook.wait-seconds is -1; it must be a"),
         ("[gpuhook]\nwait-seconds = nan", "c.toml:2: gpuhook.wait-seconds is nan"),
         ("[gpuhook]\nnvml-attempts = true", "c.toml:2: gpuhook.nvml-attempts is True"),
-        ("[gpuhook]\nwait-second = 1", "c.toml:2: unknown key 'gpuhook.wait-second'; did you mean"),
         ("[gpuhook]\nformat = 2", "needs a newer gpuhook"),
         ('\ngpuhook = { on-unavailable = "x" }', "c.toml:2: gpuhook.on-unavailable is 'x'"),
         ("[nvidia-container-cli]\nroot = 'driver'", "c.toml:2: nvidia-container-cli.root is"),
-        ("[nvidia-ctk]\ndisable-require = true", "c.toml:2: unknown key 'nvidia-ctk.disable-"),
         (
             "[nvidia-container-runtime]\nruntimes = []",
             "c.toml:2: nvidia-container-runtime.runtimes",
         ),
+        ("[nvidia-container-runtime]\nmode = 'hook'", "c.toml:2: nvidia-container-runtime.mode is"),
+        ("spec-dirs = ['/mine']", "c.toml:1: unknown key 'spec-dirs'; did you mean nvidia-"),
+        (f"[features]\n{HARDENING} = 'false'", f"c.toml:2: features.{HARDENING} is 'false'"),
         ("features = 1", "c.toml:1: features must be a table"),
         ("a = 1\nroot = /run\n", "c.toml:2: Invalid value in 'root = /run'"),
         ("a = 1\nb = [\n", "c.toml:2: Invalid value in 'b = ['"),
@@ -99,6 +101,130 @@ def test_as_people_save_it(saved):
 def test_an_error_names_the_line_and_the_key(text, message):
     with pytest.raises(ConfigError, match=re.escape(message)):
         settings_of(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{HARDENING.upper()} = false",
+        f"{HARDENING.replace('-', '_')} = false",
+        f"{HARDENING.replace('privileged', 'priviledged')} = false",
+        f"{HARDENING.replace('envvar', 'env-var')} = false",
+        repr(HARDENING.replace("-", "\u2013")) + " = false",
+        f"{HARDENING.replace('devices', 'device')} = false",
+        "acceptEnvvarUnprivileged = false",
+        f"[nvidia-ctk]\n{HARDENING} = false",
+        f"[gpuhook]\n{HARDENING} = false",
+        f"{HARDENING.title()} = false\n{HARDENING} = true",
+    ],
+)
+def test_a_stray_key_that_hardens_is_read_as_meant(text):
+    loaded = settings_of(text)
+    assert loaded.accept_envvar_unprivileged is False
+    assert f"is read as {HARDENING}" in loaded.warnings[0]
+
+
+RESTRICTIONS = {
+    HARDENING: False,
+    "supported-driver-capabilities": "utility",
+    "nvidia-container-runtime.mode": "legacy",
+    "nvidia-container-runtime.modes.cdi.annotation-prefixes": [],
+    "nvidia-container-runtime.modes.jit-cdi.nvcdi-feature-flags": ["disable-ipc-discoverer"],
+    "nvidia-container-runtime.modes.jit-cdi.nvcdi-disable-hooks": ["all"],
+    "nvidia-container-runtime.modes.legacy.cuda-compat-mode": "disabled",
+    "features.disable-cuda-compat-lib-hook": True,
+    "features.disable-imex-channel-creation": True,
+    "features.ignore-imex-channel-requests": True,
+    "features.no-additional-gids-for-device-nodes": True,
+    "gpuhook.enforce-capabilities": True,
+}
+
+
+def line_for(key, spelling=None):
+    return f"{spelling or key} = {tomlkit.item(RESTRICTIONS[key]).as_string()}"
+
+
+def test_the_list_has_every_restriction():
+    assert {*RESTRICTIONS} == {key for key, known in schema.KEYS.items() if known.stricter}
+
+
+@pytest.mark.parametrize("key", RESTRICTIONS)
+def test_every_restriction_holds_when_it_strays(key):
+    setting, name = schema.KEYS[key].setting, key.rpartition(".")[2]
+    expected = getattr(settings_of(line_for(key)), setting)
+    assert expected != getattr(Config, setting)
+    for spelling in (f"nvidia-ctk.{name}", name.upper(), key.replace("-", "_") + "s"):
+        assert getattr(settings_of(line_for(key, spelling)), setting) == expected, spelling
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "disable-require = true",
+        "no-cgroups = true",
+        'swarm-resource = "DOCKER_RESOURCE_GPU"',
+        "accept-nvidia-visible-devices-as-volume-mounts = true",
+        f"{HARDENING} = true",
+        "wait-second = 1",
+        'default-kind = "nvidia.com/gpu"',
+    ],
+)
+@pytest.mark.parametrize("table", ["nvidia-ctk", "gpuhook"])
+def test_a_stray_key_that_restricts_nothing_is_a_warning(table, line):
+    loaded = settings_of(f"[{table}]\n{line}")
+    assert loaded.replace(warnings=()) == Config()
+    assert re.match(r"c.toml:2: unknown key .* is ignored; did you mean", *loaded.warnings)
+
+
+def merged(ours=None, nvidias=None, other=None):
+    texts = {"ours": ours, "nvidias": nvidias, "other": other}
+    contents = {name: text.encode() for name, text in texts.items() if text is not None}
+    in_force = next((name for name in ("ours", "nvidias") if name in contents), "")
+    return Config(**layers.merge(contents, in_force, "nvidias"))
+
+
+@pytest.mark.parametrize("key", RESTRICTIONS)
+@pytest.mark.parametrize("file", ["nvidias", "other"])
+def test_a_restriction_holds_in_any_file(key, file):
+    setting = schema.KEYS[key].setting
+    loaded = merged("gpuhook.wait-seconds = 1", **{file: f"\n{line_for(key)}"})
+    assert getattr(loaded, setting) == getattr(settings_of(line_for(key)), setting)
+    assert (loaded.origins[setting], loaded.wait_seconds) == ((file, 2), 1)
+
+
+def test_the_file_in_force_has_the_last_word():
+    assert merged(f"{HARDENING} = true", f"{HARDENING} = false").accept_envvar_unprivileged
+    caps = 'supported-driver-capabilities = "%s"'
+    both = merged("", caps % "compute,utility", caps % "utility,video")
+    assert both.supported_capabilities == ["utility"]
+
+
+def test_only_nvidias_own_file_says_how_requests_are_read():
+    text = "swarm-resource = 'G'\naccept-nvidia-visible-devices-as-volume-mounts = true"
+    inherited = merged("", text)
+    assert (inherited.swarm_resource, inherited.accept_volume_mounts) == (["G"], True)
+    assert merged("", other=text) == Config()
+
+
+def test_nothing_else_comes_from_a_file_that_is_not_in_force():
+    text = "disable-require = true\nnew = 1\n[nvidia-container-cli]\nroot = '/r'\nuser = 5"
+    assert merged("", text) == Config()
+    with pytest.raises(ConfigError, match="nvidias:1"):
+        merged("", "a = [")
+
+
+@pytest.mark.parametrize(
+    ("files", "prefixes"),
+    [
+        ({"ours": ""}, ("cdi.k8s.io/",)),
+        ({"ours": f"{HARDENING} = false"}, []),
+        ({"nvidias": f"{HARDENING} = false\n{STOCK}"}, ["cdi.k8s.io/"]),
+        ({"ours": "", "nvidias": f"{HARDENING} = false\n{STOCK}"}, ["cdi.k8s.io/"]),
+        ({"ours": f"{HARDENING} = false", "nvidias": STOCK}, []),
+    ],
+)
+def test_a_hardened_host_honours_only_a_prefix_that_its_file_names(files, prefixes):
+    assert merged(**files).annotation_prefixes == prefixes
 
 
 def test_an_unknown_key_of_nvidias_is_a_warning():
@@ -147,6 +273,8 @@ def test_a_damaged_file_loads_as_toml_has_it_or_gives_a_config_error(text):
 @pytest.fixture
 def path(tmp_path, monkeypatch):
     monkeypatch.setattr(paths, "run_dir", lambda: str(tmp_path / "run"))
+    monkeypatch.setattr(config, "FILE_NAMES", ("no-gpuhook.toml", "no-nvidia.toml"))
+    monkeypatch.setattr(config, "OTHER_FILES", ())
     return tmp_path / "config.toml"
 
 

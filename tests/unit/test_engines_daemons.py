@@ -9,8 +9,8 @@ import pytest
 from click.testing import CliRunner
 
 from hook import cdi, paths, programs
-from hook.cdi import generate, refresh
 from hook.cli.commands import install, uninstall
+from hook.config import cdi_specs
 from hook.engines import crio, daemons, docker, install_record, k3s, setup
 from hook.engines.base import Options
 from hook.engines.daemons import EngineError, Process
@@ -95,13 +95,13 @@ def test_a_failed_install_keeps_a_spec_that_was_there(tmp_path, running, monkeyp
     spec, daemon_json = tmp_path / "nvidia.yaml", tmp_path / "daemon.json"
 
     def publish(*_):
-        spec.write_text(generate.HEADING)
+        spec.write_text(cdi_specs.HEADING)
 
     def refuse_any_file(*_):
         return "it will not start" * daemon_json.exists()
 
     monkeypatch.setattr(cdi, "SPEC_PATH", str(spec))
-    monkeypatch.setattr(refresh, "_SET_ASIDE", str(tmp_path / "replaced.yaml"))
+    monkeypatch.setattr("hook.cdi.publish._SET_ASIDE", str(tmp_path / "replaced.yaml"))
     monkeypatch.setattr(paths, "SYSTEM_RUN_DIR", str(tmp_path))
     monkeypatch.setattr(install_record, "default_directory", lambda: str(tmp_path))
     monkeypatch.setattr(setup, "require_root", lambda command: None)

@@ -98,7 +98,7 @@ def test_a_cordon_of_format_1_is_known(tmp_path, monkeypatch):
 
 
 def test_a_config_of_format_1_sets_every_key():
-    assert parse(CONFIG_1, "config.toml") == parse(b"", "config.toml") | {
+    assert parse(CONFIG_1, "config.toml") | {"origins": {}} == parse(b"", "config.toml") | {
         "store": "/srv/store",
         "dev_root": "/srv/driver",
         "enforce_capabilities": True,

@@ -10,8 +10,8 @@ from hook.cli.running import settings
 from hook.config import Config
 from hook.image.root import Image
 from hook.plan.model import Plan
-from hook.request import builder, cdi, environment
-from hook.request.model import HOOK, SHIM, Untouched
+from hook.request import cdi, environment
+from hook.request.model import HOOK, SHIM, Request, Untouched
 
 
 @click.command("explain")
@@ -29,29 +29,40 @@ def command(bundle: str, shim: bool, systemd_cgroup: bool, as_json: bool) -> Non
     spec = oci.Spec.load(os.path.abspath(bundle).removesuffix("/config.json") or "/")
     spec.require("process", "root")
     spec_record.undo(spec)
+    plan, reason, from_specs = None, None, []
     try:
-        plan = _plan(spec, config, shim, systemd_cgroup)
-    except Untouched as untouched:
-        if as_json:
-            output.print_json({"plan": None, "reason": untouched.reason})
+        request = _request(spec, config, shim)
+        from_specs = [{"name": one.name, "spec": one.spec} for one in request.cdi_devices]
+        if request.needs_driver():
+            plan = _plan(request, spec, config, systemd_cgroup)
         else:
-            output.print_line(f"The container would be left untouched: {untouched.reason}.")
-        return
+            reason = "all of its devices are added as their CDI specs say"
+    except Untouched as untouched:
+        reason, from_specs = untouched.reason, []
     if as_json:
-        output.print_json({"plan": plans.as_document(plan, spec), "reason": None})
-    else:
+        document = {"plan": plan and plans.as_document(plan, spec), "reason": reason}
+        output.print_json({**document, "cdi_devices": from_specs})
+        return
+    if plan:
         plans.print_plan(plan, spec)
+    elif not from_specs:
+        output.print_line(f"The container would be left untouched: {reason}.")
+    for device in from_specs:
+        output.print_line(f"{device['name']} would be added as {device['spec']} says.")
 
 
-def _plan(spec: oci.Spec, config: Config, shim: bool, systemd: bool) -> Plan:
+def _request(spec: oci.Spec, config: Config, shim: bool) -> Request:
     if environment.has_cdi_hook(spec):
         asked = cdi.read(spec, paths.is_rootless())
     else:
         asked = environment.read(spec, SHIM if shim else HOOK)
     # The settings' warnings have been shown.
-    request = builder.build(asked, config.replace(warnings=()))
+    return start.request_of(asked, config.replace(warnings=()), read_only=True)
+
+
+def _plan(request: Request, spec: oci.Spec, config: Config, systemd: bool) -> Plan:
     rootfs, container = spec.rootfs(), start.Container(spec)
-    if shim and (systemd or spec.get("linux.cgroupsPath", str).count(":") == 2):
+    if request.way == SHIM and (systemd or spec.get("linux.cgroupsPath", str).count(":") == 2):
         container = container.replace(
             runtime=programs.find_runtime(config.runtimes), uses_systemd=True
         )

@@ -5,7 +5,8 @@ from typing import Any
 import click
 
 from hook import cdi, programs
-from hook.cdi.refresh import is_published, refresh, withdraw
+from hook.cdi.publish import is_published, withdraw
+from hook.cdi.refresh import refresh
 from hook.cli import cdi_output, changes, running
 from hook.cli.commands.refresh import show
 from hook.cli.output import print_line

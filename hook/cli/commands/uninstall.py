@@ -3,7 +3,7 @@ import os
 import click
 
 from hook import cdi
-from hook.cdi.refresh import withdraw
+from hook.cdi.publish import withdraw
 from hook.cli import changes
 from hook.cli.output import print_line
 from hook.engines import install_record, setup

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import click
 
-from hook import __version__
-from hook.cli.nvidia_ctk import cdi, config, runtime, system
+from hook import __version__, programs
+from hook.cli.nvidia_ctk import cdi, config, runtime, system, variables
 from hook.cli.running import run
 from hook.entry import cdi_hook, go_flags
 
@@ -19,7 +19,7 @@ from hook.entry import cdi_hook, go_flags
     __version__,
     "-v",
     "--version",
-    message="NVIDIA Container Toolkit CLI version %(version)s (gpuhook)",
+    message=programs.version_text("NVIDIA Container Toolkit CLI version"),
 )
 @click.option("-d", "--debug", "--quiet", is_flag=True, expose_value=False, help="Ignored.")
 @click.option("-c", "--config", "path", metavar="FILE", default="", help="Use this config.toml.")
@@ -56,7 +56,11 @@ def respell(command: click.Command, args: list[str]) -> Iterator[str]:
             yield word
         elif truth:
             yield spelled(name)
+        else:
+            for option in (one for one in command.params if spelled(name) in one.opts):
+                option.envvar = None  # A flag wins over its variable.
 
 
 def main(args: list[str]) -> int:
+    variables.attach(nvidia_ctk)
     return run(nvidia_ctk, [*respell(nvidia_ctk, args)], usage_status=1)

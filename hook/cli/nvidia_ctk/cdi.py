@@ -9,7 +9,6 @@ from hook.cli import cdi_output, running
 from hook.cli.nvidia_ctk.unsupported import ignored, refusal, refused, refused_verb
 from hook.cli.output import print_line
 
-OUTPUT_VARIABLE = "NVIDIA_CTK_CDI_OUTPUT_FILE_PATH"
 _ONE_HOOK = "its spec has one hook, which config.toml governs"
 _NO_TEGRA = "use NVIDIA's toolkit on Tegra"
 
@@ -48,7 +47,6 @@ def generate(
         if value and os.path.abspath(value) not in known:
             advice = f"first run `nvidia-ctk config --in-place --set {key}={value}`"
             raise refusal(f"a {flag} that config.toml does not have", advice)
-    options["output"] = options["output"] or os.environ.get(OUTPUT_VARIABLE)
     cdi_output.write_spec(
         settings, **options, hook_path=os.path.abspath(hook_path) if hook_path else ""
     )

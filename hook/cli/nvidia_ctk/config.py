@@ -59,7 +59,9 @@ def defaults(path: str) -> Document:
     document = Document(path, None, "toml")
     for key, entry in sorted(KEYS.items(), key=lambda item: item[0].count(".")):
         value = getattr(config.Config(), entry.setting, "")
-        if value not in ("", ()) and not key.startswith("gpuhook."):
+        # A prefix that the file names stays honoured when the host is hardened.
+        is_listed = not key.startswith("gpuhook.") and entry.setting != "annotation_prefixes"
+        if value not in ("", ()) and is_listed:
             if isinstance(value, tuple):
                 value = ",".join(value) if "." not in key else [*value]
             document.put(tuple(key.split(".")), value)

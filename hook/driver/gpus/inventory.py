@@ -67,11 +67,16 @@ class Inventory(Record):
         known: dict[str, tuple[Gpu, Mig | None]] = {}
         for gpu in self.gpus:
             index = "" if gpu.index is None else str(gpu.index)
-            for name in filter(None, (index, gpu.uuid, gpu.bus_id)):
+            for name in filter(None, (index, index and f"gpu{index}", gpu.uuid, gpu.bus_id)):
                 known[name.lower()] = gpu, None
             for mig in gpu.migs:
                 long_form = f"MIG-{gpu.uuid}/{mig.gpu_instance}/{mig.compute_instance}"
-                for name in (f"{index}:{mig.index}", mig.uuid, long_form):
+                for name in (
+                    f"{index}:{mig.index}",
+                    f"mig{index}:{mig.index}",
+                    mig.uuid,
+                    long_form,
+                ):
                     known[name.lower()] = gpu, mig
         return {name: found for name in names if (found := known.get(_canonical(name)))}
 

@@ -1,0 +1,135 @@
+"""Keeping our spec in /var/run/cdi, where it hides no spec that an administrator wrote."""
+
+import os
+import re
+import shlex
+from dataclasses import replace
+
+from hook import cdi, files, log, paths
+from hook.cdi import generate
+from hook.config import Config, cdi_cache, cdi_parse, cdi_specs, parse
+from hook.config.cdi_specs import HEADING, NARROWED, SpecFile
+from hook.driver.facts import Driver
+from hook.errors import ConfigError, GpuhookError, InputError
+
+# Where NVIDIA's refresh service is told which devices its spec has.
+NVIDIA_CHOICES = "/etc/nvidia-container-toolkit/nvidia-cdi-refresh.env"
+# Where another tool's spec waits while ours has its place.
+_SET_ASIDE = f"{paths.SYSTEM_RUN_DIR}/replaced-nvidia.yaml"
+_GENERATORS = ("nvidia-cdi-hook", "nvidia-ctk", "gpuhook")
+
+
+def publish(driver: Driver, config: Config, config_path: str) -> tuple[str, list[str]]:
+    """What became of the spec, "written", "unchanged" or "skipped", and notes."""
+    whole = generate.Choices(config_path=config_path, is_published=True)
+    try:
+        choices = _as_nvidias_service(whole)
+        spec, notes = generate.generate(driver, config, choices)
+    except GpuhookError:
+        if os.path.exists(NVIDIA_CHOICES) and not files.read_text(cdi.SPEC_PATH).startswith(
+            HEADING + NARROWED
+        ):
+            withdraw()  # It may have devices that the file withholds.
+        raise
+    data = generate.render(spec, "yaml", HEADING + NARROWED * (choices != whole))
+    with _lock():
+        ours = cdi_parse.parse(data, cdi.SPEC_PATH)
+        others = [one for one in cdi_cache.load(cdi.SPEC_DIRECTORIES) if not one.is_published]
+        for other in others:
+            is_here = cdi_specs.is_at_our_place(other.path)
+            if (other.kind == ours.kind or (is_here and other.kind)) and not (
+                is_here and _is_replaceable(other, ours)
+            ):
+                return "skipped", [
+                    f"the CDI spec is skipped, since {other.path} defines {other.kind}; to have "
+                    "gpuhook keep one, remove that file and run `gpuhook refresh`"
+                ]
+        present = files.read_text(cdi.SPEC_PATH)
+        if present == data.decode():
+            return "unchanged", notes
+        if present and not present.startswith(HEADING):
+            files.write_atomic(_SET_ASIDE, os.fsencode(present))
+        files.make_directories(os.path.dirname(cdi.SPEC_PATH))
+        files.write_atomic(cdi.SPEC_PATH, data)
+    log.event("info", "cdi", f"wrote {cdi.SPEC_PATH}")
+    return "written", notes
+
+
+def make_way() -> bool:
+    """Withdraw our spec if someone has written one of its kind since. Says whether it did."""
+    if not is_published():
+        return False
+    kind = cdi_parse.read(cdi.SPEC_PATH).kind
+    # The spec that ours replaced would hide theirs just the same.
+    return bool(cdi_specs.rivals(cdi_cache.load(cdi.SPEC_DIRECTORIES), kind)) and withdraw(False)
+
+
+def is_published() -> bool:
+    return files.read_text(cdi.SPEC_PATH).startswith(HEADING)
+
+
+def withdraw(restore: bool = True) -> bool:
+    """Remove our spec, and put back the one that it replaced. False if it was not there."""
+    with _lock():
+        if not is_published():
+            return False
+        if restore and (theirs := files.read_text(_SET_ASIDE)):
+            files.write_atomic(cdi.SPEC_PATH, os.fsencode(theirs))
+        else:
+            os.unlink(cdi.SPEC_PATH)
+        files.remove(_SET_ASIDE)
+    return True
+
+
+def _is_replaceable(theirs: SpecFile, ours: SpecFile) -> bool:
+    """Whether a tool generated it, and ours gives no name that it lacks and no further GPU."""
+
+    def gpus(spec: SpecFile, name: str) -> set[str]:
+        nodes = spec.devices[name].get("deviceNodes", ())
+        return {
+            node["path"] for node in nodes if re.fullmatch(r".*/nvidia(-cap)?\d+", node["path"])
+        }
+
+    programs = [os.path.basename(hook["path"]) for hook in theirs.common.get("hooks", ())]
+    return (
+        theirs.kind == ours.kind
+        and bool(programs)
+        and all(program in _GENERATORS for program in programs)
+        and all(
+            name in theirs.devices and gpus(ours, name) <= gpus(theirs, name)
+            for name in ours.devices
+        )
+    )
+
+
+def _as_nvidias_service(choices: generate.Choices) -> generate.Choices:
+    if not os.path.lexists(NVIDIA_CHOICES):
+        return choices
+    variables = {}
+    try:
+        for line in parse.decode(files.read(NVIDIA_CHOICES, files.MIB), NVIDIA_CHOICES).split("\n"):
+            name, _, value = line.strip().removeprefix("export ").partition("=")
+            if name.startswith("NVIDIA_CTK_CDI_GENERATE_"):
+                words = " ".join(shlex.split(value, comments=True)).replace(",", " ").split()
+                variables[name.strip().removeprefix("NVIDIA_CTK_CDI_GENERATE_")] = tuple(words)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {NVIDIA_CHOICES} ({error})", "mend or remove it") from None
+    (vendor, *_), (name, *_) = (
+        variables.get("VENDOR") or ["nvidia.com"],
+        variables.get("CLASS") or ["gpu"],
+    )
+    strategies = variables.get("DEVICE_NAME_STRATEGIES") or choices.strategies
+    if not {*strategies} <= {*generate.STRATEGIES}:
+        raise InputError(f"{NVIDIA_CHOICES} names an unknown device name strategy", "correct it")
+    return replace(
+        choices,
+        kind=f"{vendor}/{name}",
+        strategies=strategies,
+        device_ids=variables.get("DEVICE_IDS") or choices.device_ids,
+        with_all="".join(variables.get("NO_ALL_DEVICE", ())).lower() not in ("1", "t", "true"),
+    )
+
+
+def _lock() -> files.Descriptor:
+    files.make_directories(paths.SYSTEM_RUN_DIR)
+    return files.lock(f"{paths.SYSTEM_RUN_DIR}/cdi.lock")
