@@ -1,6 +1,8 @@
 """The calls into NVIDIA's libraries. They run in the child only."""
 
 import ctypes
+import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypedDict
 
@@ -14,8 +16,15 @@ _BRANDS = (
     *("Unknown", "Quadro", "Tesla", "NVS", "GRID", "GeForce", "TITAN", "VApps", "VPC", "VCS"),
     *("VWS", "CloudGaming", "QuadroRTX", "NvidiaRTX", "Nvidia", "GeForceRTX", "TitanRTX"),
 )
-# Not supported, no permission, not found, function not found.
-_ABSENT_CODES = frozenset({3, 4, 6, 13})
+# Invalid argument (as for an empty slot), not supported, no permission, not found, no function.
+_ABSENT_CODES = frozenset({2, 3, 4, 6, 13})
+# By NVML_GPU_INSTANCE_PROFILE_*, what ends the profile's name.
+_PROFILE_ENDINGS = {
+    **dict.fromkeys((0x7, 0x8), "+me"),
+    **dict.fromkeys((0xA, 0xB, 0xC, 0x11), "+gfx"),
+    **dict.fromkeys((0xD, 0xE), "-me"),
+    **dict.fromkeys((0xF, 0x10), "+me.all"),
+}
 
 
 class MigInfo(TypedDict):
@@ -23,6 +32,7 @@ class MigInfo(TypedDict):
     uuid: str
     gpu_instance: int
     compute_instance: int
+    profile: str
 
 
 class GpuInfo(TypedDict, total=False):
@@ -40,6 +50,8 @@ class GpuInfo(TypedDict, total=False):
     persistence: bool | None
     mig_mode: bool | None
     migs: list[MigInfo]
+    # How many active links lead to each peer, by its PCI address or "switch".
+    nvlinks: dict[str, int]
 
 
 def cuda_version(library: str) -> str:
@@ -74,8 +86,7 @@ def _gpu(index: int, tolerant: bool) -> GpuInfo:
 
 
 def _describe(handle: Any, gpu: GpuInfo) -> None:
-    domain, _, address = pynvml.nvmlDeviceGetPciInfo(handle).busId.lower().partition(":")
-    gpu["bus_id"] = f"{int(domain, 16):04x}:{address}"
+    gpu["bus_id"] = _bus_id(pynvml.nvmlDeviceGetPciInfo(handle))
     gpu["uuid"] = pynvml.nvmlDeviceGetUUID(handle)
     gpu["minor"] = pynvml.nvmlDeviceGetMinorNumber(handle)
     gpu["model"] = _optional(pynvml.nvmlDeviceGetName, handle) or ""
@@ -88,6 +99,28 @@ def _describe(handle: Any, gpu: GpuInfo) -> None:
     mig_mode = _optional(pynvml.nvmlDeviceGetMigMode, handle)
     gpu["mig_mode"] = None if mig_mode is None else bool(mig_mode[0])
     gpu["migs"] = _mig_devices(handle) if gpu["mig_mode"] else []
+    try:
+        gpu["nvlinks"] = _nvlinks(handle)
+    except pynvml.NVMLError:
+        gpu["nvlinks"] = {}  # They only guide a choice among GPUs.
+
+
+def _bus_id(pci: Any) -> str:
+    domain, _, address = pci.busId.lower().partition(":")
+    return f"{int(domain, 16):04x}:{address}"
+
+
+def _nvlinks(handle: Any) -> dict[str, int]:
+    peers: Counter[str] = Counter()
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        if not _optional(pynvml.nvmlDeviceGetNvLinkState, handle, link):
+            continue
+        kind = _optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
+        if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+            peers["switch"] += 1
+        elif pci := _optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
+            peers[_bus_id(pci)] += 1
+    return dict(peers)
 
 
 def _mig_devices(parent: Any) -> list[MigInfo]:
@@ -98,10 +131,24 @@ def _mig_devices(parent: Any) -> list[MigInfo]:
             uuid=pynvml.nvmlDeviceGetUUID(handle),
             gpu_instance=pynvml.nvmlDeviceGetGpuInstanceId(handle),
             compute_instance=pynvml.nvmlDeviceGetComputeInstanceId(handle),
+            profile=_profile(parent, handle),
         )
         for index in slots
         if (handle := _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, index))
     ]
+
+
+def _profile(parent: Any, handle: Any) -> str:
+    """Such as 1g.10gb+me. The device's name may lack the ending, which only root can ask for."""
+    name: str = (_optional(pynvml.nvmlDeviceGetName, handle) or "").partition(" MIG ")[2]
+    number = pynvml.nvmlDeviceGetGpuInstanceId(handle)
+    if instance := _optional(pynvml.nvmlDeviceGetGpuInstanceById, parent, number):
+        own = _optional(pynvml.nvmlGpuInstanceGetInfo, instance)
+        for profile, ending in _PROFILE_ENDINGS.items() if own else ():
+            known = _optional(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, parent, profile, 1)
+            if known and known.id == own.profileId:
+                return re.split("[+-]", name)[0] + ending
+    return name
 
 
 def _optional(query: Callable[..., Any], *arguments: Any) -> Any:

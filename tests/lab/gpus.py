@@ -30,6 +30,7 @@ class Mig:
     compute_instance: int
     # The minors in /dev/nvidia-caps of the GPU instance and of the compute instance.
     caps: tuple
+    profile: str = "1g.10gb"
 
 
 @dataclass
@@ -48,6 +49,10 @@ class Gpu:
     migs: list = field(default_factory=list)
     # If false, procfs shows question marks, as it does before the GPU is first initialised.
     uuid_in_procfs: bool = True
+    # How many links lead to each peer, by its PCI address or "switch".
+    nvlinks: dict = field(default_factory=dict)
+    # What NVML says that it needs: 1 is a reset, and 2 a reboot.
+    recovery_action: int = 0
 
     @property
     def node(self):

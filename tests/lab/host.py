@@ -124,10 +124,11 @@ class Host:
         self.gpus[index].lost = True
         self.publish()
 
-    def partition(self, index, instances, nodes=True):
+    def partition(self, index, instances, nodes=True, profile="1g.10gb"):
         """Give a GPU MIG devices, with new UUIDs, and return them.
 
         `instances` is a count, or (GPU instance, compute instance) pairs, or None for MIG off.
+        `profile` is one name, or a list with one for each.
         """
         gpu, generation = self.gpus[index], next(self._partitions)
         gpu.mig_enabled = instances is not None
@@ -140,6 +141,7 @@ class Host:
                 gpu_instance=outer,
                 compute_instance=inner,
                 caps=(gpus.cap_minor(gpu.minor, outer), gpus.cap_minor(gpu.minor, outer, inner)),
+                profile=profile if isinstance(profile, str) else profile[number],
             )
             for number, (outer, inner) in enumerate(instances or ())
         ]

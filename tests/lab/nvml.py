@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from typing import NamedTuple
 
 from tests.lab import system
@@ -9,6 +10,8 @@ from tests.lab.base import STATE, write
 
 DIRECTORY = STATE / "nvml"
 NOT_LOADED, TIMEOUT, GPU_IS_LOST, VERSION_MISMATCH, UNKNOWN = 9, 10, 15, 18, 999
+# NVML_GPU_INSTANCE_PROFILE_* of a one-slice instance, by the ending of its name.
+_PROFILES = {"": 0, "+me": 7, "+gfx": 10, "-me": 13, "+me.all": 15}
 _fault_numbers = itertools.count()
 
 
@@ -67,11 +70,13 @@ class Nvml:
             major, minor = gpu.capability
             lines.append(
                 f"gpu {gpu.uuid} {gpu.minor} {gpu.bus_id} {gpu.brand} {major} {minor}"
-                f" {gpu.persistent:d} {gpu.lost:d} {mode} {gpu.name}\n"
+                f" {gpu.persistent:d} {gpu.lost:d} {mode} {gpu.recovery_action} {gpu.name}\n"
             )
             lines += [
                 f"mig {mig.uuid} {mig.index} {mig.gpu_instance} {mig.compute_instance}"
-                f" {gpu.name} MIG 1g.10gb\n"
+                f" {_PROFILES[mig.profile.removeprefix(size)]} {gpu.name} MIG {size}\n"
                 for mig in gpu.migs
+                for size in re.split("[+-]", mig.profile)[:1]
             ]
+            lines += [f"link {peer}\n" * count for peer, count in gpu.nvlinks.items()]
         write(DIRECTORY / "gpus", "".join(lines))

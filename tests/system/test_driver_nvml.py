@@ -339,3 +339,12 @@ def test_a_full_run_directory_causes_no_storm(host, containers):
     (RUN / "filler").write_bytes(bytes(4096))
     assert_gets(containers.report(gpus="3"), host, 3)
     assert len(host.nvml.inits) <= 3
+
+
+def test_profiles_and_links_are_listed(host, gpuhook):
+    profiles = ["1g.10gb", "1g.10gb+me", "1g.24gb+gfx", "1c.2g.20gb"]
+    host.gpus[0].nvlinks = {host.gpus[1].bus_id: 4, "switch": 2}
+    host.partition(2, 4, profile=profiles)
+    gpus = answer(gpuhook("info", "--json"))["gpus"]
+    assert [gpu["nvlinks"] for gpu in gpus[:2]] == [host.gpus[0].nvlinks, {}]
+    assert [mig["profile"] for mig in gpus[2]["migs"]] == profiles

@@ -7,7 +7,7 @@ from hook.driver import kernel
 from hook.driver.gpus.inventory import NVML, PROCFS, Gpu, Inventory, gpu_from
 from hook.record import plain
 
-FORMAT = 2
+FORMAT = 3
 
 
 def read(migs: bool = True) -> Inventory | None:

@@ -8,7 +8,7 @@ from hook.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Mapping, Sequence
     from typing import Any
 
 
@@ -22,6 +22,8 @@ class Mig(Record):
     uuid: str
     gpu_instance: int
     compute_instance: int
+    # Such as 1g.10gb, 1c.2g.20gb or 1g.24gb+gfx.
+    profile: str = ""
 
 
 class Gpu(Record):
@@ -42,6 +44,8 @@ class Gpu(Record):
     fault: str = ""
     # Whether the fault is that it is gone.
     is_lost: bool = False
+    # How many active links lead to each peer, by its PCI address or "switch".
+    nvlinks: Mapping[str, int] = {}
 
     def label(self) -> str:
         if self.index is None:

@@ -13,15 +13,18 @@
 #define MODULE "/sys/module/nvidia/"
 
 enum {
-    SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6,
-    INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, TIMEOUT = 10, GPU_IS_LOST = 15,
+    SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4,
+    NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, TIMEOUT = 10, GPU_IS_LOST = 15,
     VERSION_MISMATCH = 18,
 };
-enum { MAX_DEVICES = 1024, MAX_FAULTS = 16, MIG_SLOTS = 7, MIG_UNSUPPORTED = -1 };
+enum { RECOVERY_ACTION_FIELD = 230 };
+enum { MAX_DEVICES = 1024, MAX_FAULTS = 16, MIG_SLOTS = 7, LINKS = 18, MIG_UNSUPPORTED = -1 };
 
 typedef struct device {
     struct device *parent; /* Of a MIG device. */
     unsigned index, minor, domain, bus, brand, persistent, lost, gpu_instance, compute_instance;
+    unsigned profile, recovery_action, link_count;
+    char peers[LINKS][16];
     int capability_major, capability_minor, mig_mode;
     char uuid[96], name[96];
 } device;
@@ -31,6 +34,18 @@ typedef struct {
     unsigned domain, bus, device, device_id, subsystem_id;
     char bus_id[32];
 } pci_info;
+
+typedef struct {
+    device *gpu;
+    unsigned id, profile_id;
+} instance_info;
+
+typedef struct {
+    unsigned id, scope;
+    long long time, latency;
+    unsigned type, status;
+    unsigned long long value;
+} field_value;
 
 typedef struct {
     char id[32], call[64], kind[16];
@@ -78,14 +93,17 @@ static void read_devices(void) {
     device_count = gpu_count = 0;
     while (file && device_count < MAX_DEVICES && fgets(line, sizeof line, file)) {
         device d = {0};
-        if (sscanf(line, "gpu %95s %u %x:%x:00.0 %u %d %d %u %u %d %95[^\n]", d.uuid, &d.minor,
+        if (sscanf(line, "gpu %95s %u %x:%x:00.0 %u %d %d %u %u %d %u %95[^\n]", d.uuid, &d.minor,
                    &d.domain, &d.bus, &d.brand, &d.capability_major, &d.capability_minor,
-                   &d.persistent, &d.lost, &d.mig_mode, d.name) == 11) {
+                   &d.persistent, &d.lost, &d.mig_mode, &d.recovery_action, d.name) == 12) {
             d.index = gpu_count++;
             gpu = &devices[device_count];
-        } else if (gpu && sscanf(line, "mig %95s %u %u %u %95[^\n]", d.uuid, &d.index,
-                                 &d.gpu_instance, &d.compute_instance, d.name) == 5) {
+        } else if (gpu && sscanf(line, "mig %95s %u %u %u %u %95[^\n]", d.uuid, &d.index,
+                                 &d.gpu_instance, &d.compute_instance, &d.profile, d.name) == 6) {
             d.parent = gpu;
+        } else if (gpu && gpu->link_count < LINKS &&
+                   sscanf(line, "link %15s", gpu->peers[gpu->link_count++]) == 1) {
+            continue;
         } else {
             abort();
         }
@@ -281,10 +299,67 @@ int nvmlDeviceGetMigDeviceHandleByIndex(device *gpu, unsigned index, device **ha
     if (index >= MIG_SLOTS) return INVALID_ARGUMENT;
     for (device *d = devices; d < devices + device_count; d++)
         if (d->parent == gpu && d->index == index) return give(d, handle);
-    return NOT_FOUND;
+    return index % 2 ? INVALID_ARGUMENT : NOT_FOUND; /* Real drivers give either. */
 }
 
 int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device *d, device **handle) {
     ENTER_MIG(d);
     return give(d->parent, handle);
+}
+
+int nvmlDeviceGetGpuInstanceById(device *gpu, unsigned id, device **instance) {
+    ENTER_GPU(gpu);
+    if (geteuid()) return NO_PERMISSION;
+    for (device *d = devices; d < devices + device_count; d++)
+        if (d->parent == gpu && d->gpu_instance == id) return give(d, instance);
+    return NOT_FOUND;
+}
+
+/* A profile's id is not the number by which it is asked for. */
+#define PROFILE_ID(profile) (40 - (profile))
+
+int nvmlGpuInstanceGetInfo(device *d, instance_info *info) {
+    ENTER_MIG(d);
+    *info = (instance_info){d->parent, d->gpu_instance, PROFILE_ID(d->profile)};
+    return SUCCESS;
+}
+
+int nvmlDeviceGetGpuInstanceProfileInfo(device *gpu, unsigned profile, unsigned *id) {
+    ENTER_GPU(gpu);
+    if (profile > 16) return INVALID_ARGUMENT;
+    *id = PROFILE_ID(profile);
+    return SUCCESS;
+}
+
+#define ENTER_LINK(d, link) \
+    ENTER_GPU(d); TRY(!(d)->link_count ? NOT_SUPPORTED : (link) >= LINKS ? INVALID_ARGUMENT : 0)
+
+int nvmlDeviceGetNvLinkState(device *d, unsigned link, unsigned *is_active) {
+    ENTER_LINK(d, link);
+    *is_active = link < d->link_count;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetNvLinkRemoteDeviceType(device *d, unsigned link, unsigned *type) {
+    ENTER_LINK(d, link);
+    *type = strcmp(d->peers[link], "switch") ? 0 : 2;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(device *d, unsigned link, pci_info *info) {
+    ENTER_LINK(d, link);
+    *info = (pci_info){0};
+    if (sscanf(d->peers[link], "%x:%x", &info->domain, &info->bus) != 2) return NOT_SUPPORTED;
+    snprintf(info->bus_id, sizeof info->bus_id, "%08X:%02X:00.0", info->domain, info->bus);
+    return SUCCESS;
+}
+
+int nvmlDeviceGetFieldValues(device *d, int count, field_value *fields) {
+    ENTER_GPU(d);
+    for (field_value *f = fields; f < fields + count; f++) {
+        f->status = f->id == RECOVERY_ACTION_FIELD ? SUCCESS : NOT_SUPPORTED;
+        f->type = 1;
+        f->value = f->status ? 1 : d->recovery_action;
+    }
+    return SUCCESS;
 }
