@@ -166,3 +166,29 @@ def test_utf16_stays_utf16():
     document = Document("f", '{"a": 1}'.encode("utf-16"), "json")
     document.put(("b",), 2)
     assert document.to_bytes().decode("utf-16") == '{"a": 1, "b": 2}'
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[a.b]\nruntimes.runc.type = "x"\nruntimes.runc.options.y = true\nsnapshotter = "z"\n',
+        '[a]\nb.runtimes.runc.type = "x"\nimage = "z"\n',
+        'a.image = "z"\nversion = 2\n',
+        '[a.b]\r\nruntimes.runc.type = "x"\nsnapshotter = "z"\r\n',
+    ],
+)
+def test_dotted_keys_take_a_new_table(text):
+    document = Document("f", text.encode(), "toml")
+    document.put(("a", "b", "runtimes", "nvidia"), {"type": "n", "options": {"path": "/p"}})
+    document.put(("a", "b", "default"), "nvidia")
+    table = tomllib.loads(document.to_bytes().decode())["a"]["b"]
+    assert (table["default"], table["runtimes"]["nvidia"]["options"]) == ("nvidia", {"path": "/p"})
+    assert {*text.splitlines(keepends=True)} <= {*document.text.splitlines(keepends=True)}
+
+
+def test_json_may_repeat_a_plain_value_but_not_a_table():
+    document = Document("f", b'{"debug": false, "debug": true}', "json")
+    document.put(("a",), 1)
+    assert json.loads(document.text) == {"debug": True, "a": 1}
+    with pytest.raises(ConfigError, match='A second "runtimes"'):
+        Document("f", b'{"runtimes": {"a": {}}, "runtimes": {}}', "json").put(("a",), 1)

@@ -5,7 +5,8 @@ import json
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any, Literal
 
 import tomlkit
@@ -29,7 +30,7 @@ class Document:
         self._repeated: list[str] = []
         try:
             text = (data or b"").decode(self._encoding, "surrogateescape")
-            self._has_crlf = 2 * text.count("\r\n") > text.count("\n")
+            self._has_crlf = 0 < text.count("\r\n") == text.count("\n")
             self.text = self._source_text = text.replace("\r\n", "\n") if self._has_crlf else text
             self.table = self._load_json() if syntax == "json" else parse.load_toml(self.text, path)
             _check_depth(self.table, _MAX_DEPTH)
@@ -99,9 +100,9 @@ class Document:
 
     def _load_json(self) -> Table:
         def table_of(pairs: list[tuple[str, Any]]) -> Table:
-            self._repeated += [
-                name for name, n in Counter(name for name, _ in pairs).items() if n > 1
-            ]
+            # Of two plain values the last counts, so the first may go. Go merges two tables.
+            tables = Counter(name for name, value in pairs if isinstance(value, dict))
+            self._repeated += [name for name, count in tables.items() if count > 1]
             return dict(pairs)
 
         def refuse(word: str) -> None:
@@ -123,28 +124,38 @@ class Document:
             raise self.error((name, name), f"A second {json.dumps(name)}")
         expected = copy.deepcopy(self.table)
         _assign(expected, key, value)
-        try:
-            spell = self._as_json if self.syntax == "json" else self._as_toml
-            is_changed = self._adopt(spell(expected, key, value), expected)
-        except (TOMLKitError, ValueError, LookupError):
-            is_changed = False
-        if not is_changed:
+        spellings = self._as_json(expected) if self.syntax == "json" else self._as_toml(key, value)
+        if not any(self._adopt(text, expected) for text in spellings):
             raise self.error(key[:-1] or key, f"Cannot change {'.'.join(key)} as this is written")
 
-    def _as_json(self, table: Table, *_: object) -> str:
+    def _as_json(self, table: Table) -> Iterator[str]:
         margin = re.search(r'\n([ \t]*)"', self.text)
         indent = margin[1] if margin else None if self.table else "    "
         ending = self.text[len(self.text.rstrip()) :] if self.text.strip() else "\n"
-        return (
-            json.dumps(table, indent=indent, ensure_ascii=self.text.isascii(), allow_nan=False)
-            + ending
-        )
+        with suppress(ValueError):
+            is_ascii = self.text.isascii()
+            yield json.dumps(table, indent=indent, ensure_ascii=is_ascii, allow_nan=False) + ending
 
-    def _as_toml(self, _: Table, key: Key, value: Any) -> str:
-        is_ended = self.text.endswith("\n") or not self.text
-        document = tomlkit.parse(self.text if is_ended else f"{self.text}\n")
-        _assign(document, key, value)
-        return document.as_string()
+    def _as_toml(self, key: Key, value: Any) -> Iterator[str]:
+        """Ways to write the change, the neatest first."""
+        text = self.text if self.text.endswith("\n") or not self.text else f"{self.text}\n"
+        is_plain = value is not None and not isinstance(value, dict)
+        if is_plain and len(key) == 1 and all(isinstance(one, dict) for one in self.table.values()):
+            yield _assignment(key, value) + text  # Not between a table and the comment above it.
+        with suppress(TOMLKitError, ValueError, LookupError):
+            document = tomlkit.parse(text)
+            _assign(document, key, value)
+            yield document.as_string()
+        # Among dotted keys, tomlkit may put a new table where it swallows the keys below it.
+        if value == {}:
+            yield f"{text}\n[{_dotted(key)}]\n"
+        elif is_plain:
+            yield f"{text}\n[{_dotted(key[:-1])}]\n{_assignment(key[-1:], value)}"
+            for line in text.split("\n"):
+                if (table := _header(line)) and key[: len(table)] == table != key:
+                    added = _assignment(key[len(table) :], value)
+                    yield text.replace(f"{line}\n", f"{line}\n{added}", 1)
+            yield _assignment(key, value) + text
 
     def _adopt(self, text: str, expected: Table) -> bool:
         """Take the new text, provided that it means what it should."""
@@ -176,6 +187,14 @@ def _assign(table: Any, key: Key, value: Any) -> None:
         for inner in reversed(rest):
             value = {inner: value}
         table[name] = value
+
+
+def _dotted(key: Key) -> str:
+    return ".".join(tomlkit.key(name).as_string() for name in key)
+
+
+def _assignment(key: Key, value: Any) -> str:
+    return f"{_dotted(key)} = {tomlkit.item(value).as_string()}\n"
 
 
 def _header(line: str) -> Key:
