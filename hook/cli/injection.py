@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from hook import start
+from hook import log, start
 from hook.cli.running import is_another_driver
 from hook.config import Config
 from hook.driver import ready_driver
@@ -15,7 +15,14 @@ from hook.request import builder, flags
 
 
 def query_driver(config: Config, migs: bool) -> Driver:
-    return ready_driver(config.replace(wait_seconds=0), (), migs, is_another_driver(config))
+    return ready_driver(config.replace(wait_seconds=0), (), migs, _is_only_looking(config))
+
+
+def _is_only_looking(config: Config) -> bool:
+    """What is learnt of another driver than the host's goes in no cache, and in no log."""
+    if is_other := is_another_driver(config):
+        log.Sinks.events = False
+    return is_other
 
 
 def configure(options: Mapping[str, Any], pid: int, rootfs: str, config: Config) -> Plan | None:
@@ -37,7 +44,7 @@ def listing(options: Mapping[str, Any], config: Config) -> dict[str, list[str]]:
     """The host's paths that a plan draws on, in the order that nvidia-container-cli lists them."""
     request = builder.build(flags.read(options), config).replace(needed=(), on_unavailable="fail")
     at_once = config.replace(wait_seconds=0)
-    plan = start.decide(request, start.Container(), at_once, is_another_driver(config))
+    plan = start.decide(request, start.Container(), at_once, _is_only_looking(config))
 
     def files_in(folder: str) -> list[str]:
         return [file.origin for file in plan.view.files if file.path.startswith(f"{folder}/")]
@@ -47,7 +54,7 @@ def listing(options: Mapping[str, Any], config: Config) -> dict[str, list[str]]:
         "binaries": files_in("bin"),
         "libraries": files_in("lib"),
         "libraries32": files_in("lib32"),
-        "ipcs": [mount.source for mount in plan.mounts],
+        "ipcs": [mount.source for mount in plan.mounts if not mount.text],
         "firmwares": files_in("firmware"),
         "data": files_in("share"),
     }

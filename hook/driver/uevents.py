@@ -40,7 +40,7 @@ class Uevents:
         try:
             self._socket = AsyncUeventSocket()
             await self._socket.bind(groups=MONITOR_GROUP_KERNEL)
-        except OSError as error:
+        except (OSError, KeyError) as error:  # The second is pyroute2's word for a refused bind.
             self._socket = None
             log.event("info", "uevents", f"there are no uevents ({error}), so the driver is polled")
 
@@ -48,9 +48,14 @@ class Uevents:
         if self._socket is None:
             await asyncio.Event().wait()
         try:
-            while not [event async for event in self._socket.get() if "nvidia" in str(event)]:
+            while not [event async for event in self._socket.get() if _may_be_ours(event)]:
                 pass
         except (OSError, ValueError, NetlinkError):
             # Events were dropped, or one did not parse: it may have been ours.
             self._socket.close()
             await self._listen()
+
+
+def _may_be_ours(event: Any) -> bool:
+    """pyroute2 hands an overflow on as an event with no action."""
+    return "nvidia" in str(event) or "ACTION" not in event

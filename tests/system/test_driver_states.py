@@ -1,13 +1,14 @@
 """What a start does in each state of the driver."""
 
 import json
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
 from tests.lab import system
-from tests.lab.base import sh, wait_for, write
+from tests.lab.base import CHECKOUT, sh, wait_for, write
 from tests.lab.spec import bind
 from tests.lab.userspace import full_version
 from tests.system.driver_tools import (
@@ -256,3 +257,23 @@ def test_a_driver_with_no_gpu_is_unavailable(host, containers):
     host.set_gpus(0)
     assert "this host has no GPU" in containers.run(gpus="0").stderr
     assert not containers.report(gpus="0", env={"GPUHOOK_ON_UNAVAILABLE": "cpu"})["nodes"]
+
+
+def test_an_overflow_of_uevents_counts_as_one_of_ours():
+    script = """
+import socket
+from hook.driver.uevents import Uevents
+sender = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, 15)
+with Uevents() as uevents:
+    for count in (1, 20000):
+        for _ in range(count):
+            try:
+                sender.sendto(b"add@/devices/x\\0ACTION=add\\0DEVPATH=/devices/x\\0", (0, 1))
+            except OSError:
+                pass
+        print(uevents.wait(0.3))
+"""
+    assert sh("unshare", "--net", sys.executable, "-c", script, cwd=CHECKOUT).split() == [
+        "False",
+        "True",
+    ]

@@ -16,7 +16,9 @@ from hook.request.model import HOOK, SHIM, Request, Untouched
 
 @click.command("explain")
 @click.argument("bundle")
-@click.option("--shim", is_flag=True, help="As the runtime shim would do it, not the hook.")
+@click.option(
+    "--shim", is_flag=True, help="As the runtime shim would do it. Default: if it started BUNDLE."
+)
 @click.option(
     "--systemd-cgroup",
     is_flag=True,
@@ -28,6 +30,7 @@ def command(bundle: str, shim: bool, systemd_cgroup: bool, as_json: bool) -> Non
     config = settings(read_only=True)
     spec = oci.Spec.load(os.path.abspath(bundle).removesuffix("/config.json") or "/")
     spec.require("process", "root")
+    shim = shim or systemd_cgroup or oci.SHIM_FIELD in spec.document
     spec_record.undo(spec)
     plan, reason, from_specs = None, None, []
     try:
