@@ -148,7 +148,7 @@ def with_files_in_spec(plan: Plan, container: Container, spec: Spec, rootfs: str
     try:
         with Image(rootfs) as image:
             edits = edits_for(plan, image)
-            found = sites.survey(image, *shim.places_of(plan, edits, spec))
+            found = sites.survey(image, *shim.places_of(plan, edits))
     except OSError:
         return plan  # The hook has other means, and else names the fault.
     return shim.with_files_in_spec(plan, edits, spec, found)
@@ -160,6 +160,7 @@ def _host(container: Container) -> Host:
     systemd = container.uses_systemd
     return Host(
         paths.is_rootless(),
+        paths.run_dir(),
         has_launcher=programs.is_bundle(),
         has_cgroup_v1=systemd and os.path.exists("/sys/fs/cgroup/devices/devices.list"),
         uses_systemd=systemd,

@@ -20,7 +20,9 @@ from hook.request.model import CDI, FLAGS, HOOK, SHIM
 VERSION, X86_64 = "535.1.2", 0x303
 LIB = "/usr/lib/x86_64-linux-gnu"
 DEBIAN = Layout(LIB, "/usr/lib/i386-linux-gnu", "/usr/lib/xorg/modules")
-WITH_COMPAT = DEBIAN.replace(compat=CudaCompat("550.3.4", None, [("libcuda.so.1", X86_64)]))
+WITH_COMPAT = DEBIAN.replace(
+    compat=CudaCompat("/usr/local/cuda/compat", "550.3.4", None, [("libcuda.so.1", X86_64)])
+)
 DENY_ALL, ALLOW_ALL = {"allow": False, "access": "rwm"}, {"allow": True, "access": "rwm"}
 ONLY_PRIVILEGED = "accept-nvidia-visible-devices-envvar-when-unprivileged = false"
 BY_MOUNT = "accept-nvidia-visible-devices-as-volume-mounts = true"

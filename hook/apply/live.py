@@ -13,13 +13,14 @@ from hook.driver.nodes import make_node
 from hook.errors import ContainerError, describe
 from hook.image import ldcache
 from hook.image.root import Image
+from hook.image.search import LOADER_CONF
 from hook.linux import descriptors, mounts
 from hook.linux.namespaces import FileOwner, MountNamespace
-from hook.plan.root import SCRATCH_DIR, SPARE_DRIVER_DIR, written_paths
+from hook.plan.root import DRIVER_DIR, SCRATCH_DIR, SPARE_DRIVER_DIR, main_library, written_paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Iterable, Sequence
 
     from hook.apply.overlay import Layers
     from hook.driver.nodes import Node
@@ -34,9 +35,11 @@ def apply_files(plan: Plan, pid: int, rootfs: str, selinux_label: str = "") -> N
     except FileNotFoundError:
         raise ContainerError(f"process {pid} is gone", "start the container again") from None
     masks = procfs.read_masks(plan.procfs)
+    root_writer.keep_texts(plan.mounts)
     sources = _Sources(
         [
             plan.view.directory,
+            os.devnull,
             *(file.source for file in plan.view.files),
             *(mount.source for mount in plan.mounts),
             *(node.source for node in plan.nodes),
@@ -49,6 +52,7 @@ def apply_files(plan: Plan, pid: int, rootfs: str, selinux_label: str = "") -> N
             image.claim(namespace)
             if "nodes" not in plan.without:
                 _add_nodes(image, plan, sources, can_mknod)
+            _uncover_volumes(image, plan.volumes)
             edits = root_writer.edits_for(plan, image)
             if layers:
                 places = [*written_paths(edits), *(mount.target for mount in edits.mounts)]
@@ -56,6 +60,7 @@ def apply_files(plan: Plan, pid: int, rootfs: str, selinux_label: str = "") -> N
             if not _has_room(image, edits.mounts[0], sources):
                 edits = root_writer.edits_for(plan, image, SPARE_DRIVER_DIR)
             outcome = _add_driver(image, edits, sources)
+            _require_findable(image, plan, edits, outcome)
             if layers:
                 layers.seal()
             procfs.cover(image, masks, sources.open, selinux_label)
@@ -88,6 +93,9 @@ class _Sources:
                 self._identities[path] = descriptors.identity(os.stat(path))
             except OSError:
                 continue  # Reported if it turns out to be needed.
+
+    def has(self, path: str) -> bool:
+        return path in self._identities
 
     def is_at(self, path: str, image: Image, target: str) -> bool:
         """Whether an earlier hook has mounted it already."""
@@ -155,11 +163,9 @@ def _add_driver(image: Image, edits: RootEdits, sources: _Sources) -> root_write
     outcome = root_writer.write(image, edits)
     if outcome.unwritten_cache:
         try:
-            _cover_cache(image, outcome.unwritten_cache)
+            _cover_with(image, ldcache.PATH, outcome.unwritten_cache)
         except OSError as error:
             outcome.skip(ldcache.PATH, error)
-            edits = root_writer.fitted(edits.replace(links=edits.spare_links), image)
-            root_writer.write_links(image, edits.links, outcome)
     directory, *others = edits.mounts
     _bind(image, directory, sources)
     with image.open_anywhere(directory.target) as mounted:
@@ -174,14 +180,49 @@ def _add_driver(image: Image, edits: RootEdits, sources: _Sources) -> root_write
     return outcome
 
 
+def _uncover_volumes(image: Image, volumes: Sequence[str]) -> None:
+    """The runtime follows the links of an earlier start, to beneath where the driver will go."""
+    for path in volumes if image.status(DRIVER_DIR) else ():
+        with root_writer.Outcome().attempt(path):
+            if not image.link_target(*os.path.split(path)):
+                continue
+            with image.open_anywhere(path) as volume:
+                is_mounted = descriptors.mount_id(volume) != descriptors.mount_id(image.fd)
+                if is_mounted and f"{DRIVER_DIR.removeprefix('/usr')}/" in descriptors.path_of(
+                    volume
+                ):
+                    place = image.mount_point(path, stat.S_ISDIR(os.fstat(volume).st_mode))
+                    mounts.bind(volume, *place, 0)
+
+
+def _require_findable(
+    image: Image, plan: Plan, edits: RootEdits, outcome: root_writer.Outcome
+) -> None:
+    skipped = dict(outcome.skipped)
+    index = edits.files[0].path if edits.files[0].path != LOADER_CONF else ldcache.PATH
+    if index not in skipped or not (name := main_library(plan)):
+        return
+    for directory in (edits.default_directories[0], *plan.library_path):
+        with root_writer.Outcome().attempt(directory), image.open_anywhere(f"{directory}/{name}"):
+            return
+    raise ContainerError(
+        f"programs could not find {name}: neither {index} nor {edits.default_directories[0]} "
+        f"can be written ({skipped[index].strerror})",
+        f"free one of them, or add {edits.mounts[0].target}/lib to LD_LIBRARY_PATH",
+    )
+
+
 def _bind(image: Image, mount: Mount, sources: _Sources) -> None:
+    if mount.text and not sources.has(mount.source):
+        _cover_with(image, mount.target, mount.text.encode())
+        return
     try:
         place = image.mount_point(mount.target, mount.is_directory)
     except OSError:
         if sources.is_at(mount.source, image, mount.target):
             return
         raise
-    flags = mounts.NO_SUID | mounts.NO_DEV
+    flags = mounts.NO_SUID | (0 if mount.source == os.devnull else mounts.NO_DEV)
     flags |= 0 if mount.writable else mounts.READ_ONLY
     flags |= 0 if mount.executable else mounts.NO_EXEC
     # What is writable lies in /tmp, where its owner could swap it for a link.
@@ -189,9 +230,9 @@ def _bind(image: Image, mount: Mount, sources: _Sources) -> None:
         mounts.bind(source, *place, flags)
 
 
-def _cover_cache(image: Image, cache: bytes) -> None:
-    copy = f"{SCRATCH_DIR}/ld.so.cache"
-    place = image.mount_point(ldcache.PATH, is_directory=False)
-    image.write(copy, cache)
+def _cover_with(image: Image, path: str, data: bytes) -> None:
+    copy = f"{SCRATCH_DIR}/{os.path.basename(path)}"
+    place = image.mount_point(path, is_directory=False)
+    image.write(copy, data)
     with image.open_file(copy) as source:
         mounts.bind(source, *place, mounts.READ_ONLY | mounts.NO_SUID | mounts.NO_DEV)

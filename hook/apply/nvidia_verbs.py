@@ -19,7 +19,7 @@ from hook.image.confined import Root
 from hook.image.elf import Elf
 from hook.image.root import Image
 from hook.linux import descriptors
-from hook.plan.root import PROFILE, application_profile, can_work
+from hook.plan.root import DRIVER_DIR, PROFILE, application_profile, can_work
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,9 +49,11 @@ def update_ldcache(image: Image, folders: Sequence[str]) -> None:
     }
     if found.compat and image.status(COMPAT_CONF):
         for name, flags in found.compat.libraries:
-            entries[name, flags] = ldcache.Entry(name, f"{layout.COMPAT_DIR}/{name}", flags)
+            entries[name, flags] = ldcache.Entry(name, f"{found.compat.directory}/{name}", flags)
     image.write(LOADER_CONF, os.fsencode("".join(f"{folder}\n" for folder in folders)))
-    image.write(ldcache.PATH, root_writer.merged_cache(image, [*entries.values()]))
+    stale = [DRIVER_DIR, layout.COMPAT_DIR, *([found.compat.directory] if found.compat else [])]
+    merged = root_writer.merged_cache(root_writer.read_cache(image), [*entries.values()], (), stale)
+    image.write(ldcache.PATH, merged)
     if found.is_musl:
         listed = dict.fromkeys([*folders, *found.musl_path])
         image.write(layout.MUSL_PATH_FILE, os.fsencode("\n".join([*listed, ""])))
@@ -69,10 +71,10 @@ def known_gpus() -> Sequence[Gpu]:
 def enable_cuda_compat(image: Image, version: str, gpus: Sequence[Gpu], is_allowed: bool) -> None:
     """`gpus` are the host's. Those whose nodes the container has are the ones that count."""
     minors = _minors(image)
-    own = [gpu for gpu in gpus if gpu.minor in minors]
+    own = [gpu for gpu in gpus if gpu.minor in minors] or gpus
     compat = read_compat(image, layout.COMPAT_DIR)
-    if is_allowed and can_work(compat, version or kernel.module_version(), own):
-        image.write(COMPAT_CONF, f"{layout.COMPAT_DIR}\n".encode())
+    if is_allowed and compat and can_work(compat, version or kernel.module_version(), own):
+        image.write(COMPAT_CONF, os.fsencode(f"{compat.directory}\n"))
     elif image.status(COMPAT_CONF):
         # From a start under an older driver.
         parent, name = image.place(COMPAT_CONF)
@@ -103,7 +105,7 @@ def chmod(image: Image, mode: str, paths: Sequence[str]) -> None:
 
 
 def _minors(image: Image) -> list[int]:
-    numbers = [name.removeprefix("nvidia") for name in image.names("/dev")]
+    numbers = [name.removeprefix("nvidia") for name in image.peek("/dev", 4096)]
     return [int(one) for one in numbers if one.isdecimal() and len(one) <= 3]
 
 

@@ -5,17 +5,19 @@ from __future__ import annotations
 import errno
 import os
 
-from hook import log
+from hook import files, log, paths
 from hook.errors import ContainerError
 from hook.image import layout, ldcache, sites
-from hook.plan.root import DRIVER_DIR, SCRATCH_DIR, around, plan_root, searched_first
+from hook.linux import selinux
+from hook.plan.places import around, relative
+from hook.plan.root import DRIVER_DIR, SCRATCH_DIR, listed_directories, plan_root, searched_first
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from hook.image.root import Image
-    from hook.plan.model import Link, Plan, RootEdits
+    from hook.plan.model import Mount, Plan, RootEdits
 
 # The image has something else there, or does not let us write. The start goes on without.
 IN_THE_WAY = frozenset(
@@ -39,6 +41,19 @@ class Outcome:
             raise OSError(error.errno, error.strerror, path)
         self.skipped.append((path, error))
 
+    def attempt(self, path: str) -> Outcome:
+        """For a `with` block that writes `path`."""
+        self._path = path
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: object, __: object) -> bool:
+        if isinstance(error, OSError):
+            self.skip(self._path, error)
+        return isinstance(error, OSError)
+
     def report(self) -> None:
         if self.skipped:
             path, error = self.skipped[0]
@@ -50,45 +65,70 @@ class Outcome:
 
 def edits_for(plan: Plan, image: Image, driver_dir: str = DRIVER_DIR) -> RootEdits:
     """Look at the root, and have the part of the plan made that depends on it."""
-    return fitted(plan_root(plan, layout.inspect(image, searched_first(plan)), driver_dir), image)
-
-
-def fitted(edits: RootEdits, image: Image) -> RootEdits:
-    return around(edits, sites.occupants(image, (link.path for link in edits.links)))
+    found = layout.inspect(image, searched_first(plan), listed_directories(plan))
+    edits = plan_root(plan, found, driver_dir)
+    places = [link.path for link in edits.links]
+    targets = [
+        link.target
+        for link in edits.links
+        if link.target.startswith("/") and not link.target.startswith(driver_dir)
+    ]
+    parents = sites.real_parents(image, [*places, *targets, driver_dir])
+    return around(edits, sites.occupants(image, places), parents)
 
 
 def write(image: Image, edits: RootEdits) -> Outcome:
     """Call this under `files.Umask`."""
     outcome = Outcome()
-    cache = merged_cache(image, edits.libraries, edits.unlisted)
-    write_links(image, edits.links, outcome)
+    cache = read_cache(image)
+    merged = merged_cache(cache, edits.libraries, edits.unlisted, edits.stale_directories)
+    for link in edits.links:
+        with outcome.attempt(link.path):
+            image.symlink(link.path, link.target)
+    for path in edits.removals:
+        parent, name = image.place(path)
+        files.remove(name, parent)
     for file in edits.files:
-        try:
+        with outcome.attempt(file.path):
             image.write(file.path, os.fsencode(file.text))
-        except OSError as error:
-            outcome.skip(file.path, error)
+    # These matter only to a later start without us.
+    with Outcome().attempt(DRIVER_DIR):
+        _keep_displaced(image, cache, edits)
+    for file in edits.placeholders:
+        with Outcome().attempt(file.path):
+            image.add(file.path, os.fsencode(file.text), file.mode)
     try:
-        image.write(ldcache.PATH, cache)
+        image.write(ldcache.PATH, merged)
     except OSError as error:
         if error.errno not in IN_THE_WAY:
             raise
-        outcome.unwritten_cache = cache
+        outcome.unwritten_cache = merged
     return outcome
 
 
-def write_links(image: Image, links: Sequence[Link], outcome: Outcome) -> None:
-    for link in links:
-        try:
-            image.symlink(link.path, link.target)
-        except OSError as error:
-            outcome.skip(link.path, error)
+def _keep_displaced(image: Image, cache: ldcache.Cache, edits: RootEdits) -> None:
+    """With nothing mounted on it, the driver's directory leads to the image's own libraries."""
+    found_anyway = [one.removeprefix("/usr") for one in edits.default_directories]
+    for ours, theirs in cache.displaced:
+        is_theirs = theirs[:1] == "/" and not theirs.startswith((DRIVER_DIR, SCRATCH_DIR))
+        is_lost = os.path.dirname(theirs).removeprefix("/usr") not in found_anyway
+        if is_theirs and is_lost and ours.path.startswith(DRIVER_DIR):
+            image.symlink(ours.path, relative(theirs, ours.path))
 
 
-def merged_cache(
-    image: Image, libraries: Sequence[ldcache.Entry], unlisted: Sequence[ldcache.Entry] = ()
-) -> bytes:
+def keep_texts(mounts: Sequence[Mount]) -> bool:
+    """Write on the host the files of our own making that are to be mounted."""
+    for mount in mounts:
+        if mount.text and files.read_text(mount.source) != mount.text:
+            if not paths.remember(os.path.basename(mount.source), mount.text.encode()):
+                return False
+            selinux.share(mount.source)
+    return True
+
+
+def read_cache(image: Image) -> ldcache.Cache:
     try:
-        cache = ldcache.Cache(image.read(ldcache.PATH, ldcache.SIZE_LIMIT))
+        return ldcache.Cache(image.read(ldcache.PATH, ldcache.SIZE_LIMIT))
     except (OSError, ValueError) as error:
         if getattr(error, "errno", None) == errno.EFBIG:
             raise ContainerError(
@@ -97,7 +137,15 @@ def merged_cache(
                 "rebuild it with ldconfig",
             ) from None
         # The loader can make nothing of it either, and goes by its default directories.
-        cache = ldcache.Cache()
-    # Entries of an earlier start, on this host or before the image was committed.
-    stale = [f"{DRIVER_DIR}/", f"{SCRATCH_DIR}/", f"{layout.COMPAT_DIR}/"]
-    return cache.merged([*libraries, *(one for one in unlisted if not cache.has(one))], stale)
+        return ldcache.Cache()
+
+
+def merged_cache(
+    cache: ldcache.Cache,
+    libraries: Sequence[ldcache.Entry],
+    unlisted: Sequence[ldcache.Entry],
+    stale_directories: Sequence[str],
+) -> bytes:
+    """Stale entries are those of an earlier start, here or before the image was committed."""
+    additions = [*libraries, *(one for one in unlisted if not cache.has(one))]
+    return cache.merged(additions, [f"{directory}/" for directory in stale_directories])

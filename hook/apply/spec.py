@@ -81,7 +81,11 @@ def prepare(plan: Plan, spec: Spec, rootfs: str) -> bool:
     except OSError:
         return False
     is_whole = not outcome.unwritten_cache and not outcome.skipped
-    return is_whole and (plan.procfs_mode != PARAMS or _keep_masked_params())
+    return (
+        is_whole
+        and root_writer.keep_texts(plan.root.mounts)
+        and (plan.procfs_mode != PARAMS or _keep_masked_params())
+    )
 
 
 def _keep_masked_params() -> bool:
@@ -123,7 +127,8 @@ def _mapped_root(spec: Spec) -> tuple[int, int] | None:
 
 
 def _mount_entry(mount: Mount) -> dict[str, object]:
-    options = ["bind", "rw" if mount.writable else "ro", "nosuid", "nodev", "private"]
+    options = ["bind", "rw" if mount.writable else "ro", "nosuid", "private"]
+    options += ["nodev"] * (mount.source != os.devnull)
     return {
         "destination": mount.target,
         "type": "bind",

@@ -12,27 +12,36 @@ if TYPE_CHECKING:
 
     from hook.image.root import Image
 
-_MAX_FILES = 64
+_MAX_FILES = 1024
 
 
 class CudaCompat(Record):
+    # With no link in it.
+    directory: str
     version: str
     # The driver branches that it says it works on. None if it does not say.
     branches: Sequence[int] | None
     # The soname and ld.so.cache flags of each library beside it.
     libraries: Sequence[tuple[str, int]]
+    # Where its files really are.
+    files: Sequence[str] = ()
 
 
 def read_compat(image: Image, directory: str) -> CudaCompat | None:
-    names = image.names(directory, _MAX_FILES)
+    """None for a directory that is not one of its own, such as a library directory."""
+    names = image.names(directory, _MAX_FILES + 1)
+    if len(names) > _MAX_FILES:
+        return None
     libcudas = [name for name in names if name.startswith("libcuda.so.") and name.count(".") > 2]
     if len(libcudas) != 1:
         return None
     libraries = []
     branches = None
+    real_files = []
     for name in names:
         try:
             with image.open_file(f"{directory}/{name}") as fd:
+                real_files.append(image.resolve(f"{directory}/{name}"))
                 elf = Elf(fd)
                 if elf.soname() == name and (flags := elf.cache_flags()):
                     libraries.append((name, flags))
@@ -40,7 +49,8 @@ def read_compat(image: Image, directory: str) -> CudaCompat | None:
                     branches = supported_branches(elf)
         except (OSError, ValueError):
             continue
-    return CudaCompat(libcudas[0].removeprefix("libcuda.so."), branches, tuple(libraries))
+    version = libcudas[0].removeprefix("libcuda.so.")
+    return CudaCompat(image.resolve(directory), version, branches, tuple(libraries), real_files)
 
 
 def supported_branches(elf: Elf) -> list[int] | None:

@@ -26,6 +26,11 @@ def path_error(code: int, path: str) -> OSError:
     return OSError(code, os.strerror(code), path)
 
 
+def list_names(fd: int, limit: int) -> list[str]:
+    with descriptors.reopen(fd, os.O_RDONLY | os.O_DIRECTORY) as opened, os.scandir(opened) as each:
+        return sorted(entry.name for _, entry in zip(range(limit), each, strict=False))
+
+
 class Root:
     """A driver root, or with `Image`, a container's root."""
 
@@ -126,25 +131,28 @@ class Root:
         try:
             return self.host_path(path).removeprefix(self._prefix.rstrip("/")) or "/"
         except FileNotFoundError:
-            return self._resolve_missing(path)
+            return self.trail(path)[-1]
 
-    def _resolve_missing(self, path: str) -> str:
+    def trail(self, path: str) -> list[str]:
+        """Each place that `path` leads through, links among them, and last where it ends."""
         real, pending = "", path.split("/")[::-1]
+        visited: list[str] = []
         for _ in range(MAX_STEPS):
             if not pending:
-                return real or "/"
+                return [*visited, real or "/"]
             name = pending.pop()
             if name == "..":
                 real = real.rpartition("/")[0]
             elif name not in ("", "."):
-                if target := self._link_target(real, name):
+                visited.append(f"{real}/{name}")
+                if target := self.link_target(real, name):
                     real = "" if target.startswith("/") else real
                     pending += target.split("/")[::-1]
                 else:
                     real = f"{real}/{name}"
         raise path_error(errno.ELOOP, path)
 
-    def _link_target(self, directory: str, name: str) -> str:
+    def link_target(self, directory: str, name: str) -> str:
         try:
             with self.open(f"{directory}/.") as parent:
                 return os.readlink(name, dir_fd=parent)
@@ -169,11 +177,7 @@ class Root:
     def names(self, path: str, limit: int = 100_000) -> list[str]:
         """The first `limit` entries of a directory, sorted. Empty when it cannot be reached."""
         try:
-            with (
-                self.open(path) as fd,
-                descriptors.reopen(fd, os.O_RDONLY | os.O_DIRECTORY) as directory,
-                os.scandir(directory) as entries,
-            ):
-                return sorted(entry.name for _, entry in zip(range(limit), entries, strict=False))
+            with self.open(path) as fd:
+                return list_names(fd, limit)
         except OSError:
             return []

@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_PT_LOAD, _PT_DYNAMIC = 1, 2
+_PT_LOAD, _PT_DYNAMIC, _PT_INTERP = 1, 2, 3
 _SHT_NOTE = 7
 _DT_NULL, _DT_STRTAB, _DT_SONAME = 0, 5, 14
 _READ_LIMIT = 1 << 16
@@ -52,6 +52,19 @@ class Elf:
 
     def cache_flags(self) -> int | None:
         return _CACHE_FLAGS.get((self.machine, self.bits))
+
+    def is_whole(self) -> bool:
+        """False for one that is still being written. Its table of sections comes last."""
+        offset, step, count = self._sections
+        segments = self._table(self._layout.segment, *self._segments)
+        ends = [offset + step * count, *(start + size for _, start, _, size in segments)]
+        return bool(max(ends) <= os.fstat(self._fd).st_size)
+
+    def interpreter(self) -> str:
+        for kind, offset, _, size in self._table(self._layout.segment, *self._segments):
+            if kind == _PT_INTERP:
+                return os.fsdecode(self._read(offset, size).partition(b"\0")[0])
+        return ""
 
     def soname(self) -> str:
         segments = self._table(self._layout.segment, *self._segments)

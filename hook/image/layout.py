@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 
-from hook.image import search
+from hook.image import search, sites
 from hook.image.compat import CudaCompat, read_compat
 from hook.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Iterable, Mapping, Sequence
 
     from hook.image.ldcache import Entry
     from hook.image.root import Image
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 MACHINE = os.uname().machine
 COMPAT_DIR = "/usr/local/cuda/compat"
 MUSL_PATH_FILE = f"/etc/ld-musl-{MACHINE}.path"
+_MAX_LISTED = 1024
 
 
 class Layout(Record):
@@ -31,15 +32,27 @@ class Layout(Record):
     # Libraries that only a fresh run of ldconfig would bring into the image's cache.
     unlisted: Sequence[Entry] = ()
     shadows: Sequence[search.Shadow] = ()
+    # The names of NVIDIA's in each directory that was asked about, and what they are.
+    listings: Mapping[str, Sequence[str]] = {}
+    occupants: Mapping[str, sites.Occupant] = {}
 
 
-def inspect(image: Image, searched: Mapping[str, Sequence[str]] | None = None) -> Layout:
+def inspect(
+    image: Image, searched: Mapping[str, Sequence[str]] | None = None, listed: Iterable[str] = ()
+) -> Layout:
     """`searched` has the directories that are searched before ours, and our names to seek there."""
+    listings = {
+        directory: [name for name in image.peek(directory, _MAX_LISTED) if "nvidia" in name]
+        for directory in listed
+    }
     multiarch = f"/usr/lib/{MACHINE}-linux-gnu"
     is_musl = image.status(f"/lib/ld-musl-{MACHINE}.so.1") is not None
     if image.is_directory(multiarch) or image.is_directory(multiarch.removeprefix("/usr")):
         directories = multiarch, "/usr/lib/i386-linux-gnu", "/usr/lib/xorg/modules"
         is_musl = False  # Debian's musl package sits beside glibc.
+    elif image.peek(multiarch, 1) or image.peek(multiarch.removeprefix("/usr"), 1):
+        # A volume has it. Debian's loader also searches /usr/lib.
+        directories = "/usr/lib", "/usr/lib/i386-linux-gnu", "/usr/lib/xorg/modules"
     elif is_musl:
         directories = "/usr/lib", "/usr/lib32", "/usr/lib/xorg/modules"
     else:
@@ -55,4 +68,6 @@ def inspect(image: Image, searched: Mapping[str, Sequence[str]] | None = None) -
         search.musl_path(image, MUSL_PATH_FILE) if is_musl else (),
         () if is_musl else search.unlisted_libraries(image, directories[:2]),
         search.shadows(image, searched or {}),
+        listings,
+        sites.occupants(image, (f"{one}/{name}" for one in listings for name in listings[one])),
     )

@@ -72,6 +72,8 @@ class Cache:
     """Raises ValueError for data that the loader would not accept. b"" is an empty cache."""
 
     def __init__(self, data: bytes = b"") -> None:
+        # After a merge, each addition that replaced an entry, with that entry's path.
+        self.displaced: list[tuple[Entry, str]] = []
         self._table: list[int] = []
         self._data = b""  # What the table's string offsets count from.
         self._strings_start = 0
@@ -201,7 +203,9 @@ class Cache:
         keyed = [(sort_key(os.fsencode(one.name)), one.flags, one.path, one) for one in additions]
         for key, *_, entry in sorted(keyed, key=lambda item: item[:3], reverse=True):
             position = self._first_not_above(key, position)
-            dropped.update(self._matches(key, entry.flags, position))
+            if matches := self._matches(key, entry.flags, position):
+                dropped.update(matches)
+                self.displaced.append((entry, os.fsdecode(self._string(matches[-1], 2))))
             # A root that is started again and again reuses its strings, and does not grow.
             path = self._intern(strings, entry.path, search=bool(prefixes))
             if entry.path.endswith(f"/{entry.name}"):

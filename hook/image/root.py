@@ -9,7 +9,7 @@ import stat
 from hook import files
 from hook.errors import ContainerError
 from hook.files import Descriptor
-from hook.image.confined import CONFINED, WALK_INSTEAD, Root, path_error
+from hook.image.confined import CONFINED, WALK_INSTEAD, Root, list_names, path_error
 from hook.linux import descriptors, syscalls
 from hook.linux.namespaces import MountNamespace
 
@@ -69,6 +69,14 @@ class Image(Root):
         """Also on a volume. For looking at what is there, never for reading or writing."""
         return super().open(path)
 
+    def peek(self, directory: str, limit: int) -> list[str]:
+        """The names in a directory, also on a volume."""
+        try:
+            with self.open_anywhere(directory) as fd:
+                return list_names(fd, limit)
+        except OSError:
+            return []
+
     def directory(self, path: str, _follow: bool = True) -> int:
         """Like `mkdir -p`. The descriptor stays this object's."""
         if path not in self._directories:
@@ -105,6 +113,15 @@ class Image(Root):
         with files.Replacement(name, parent) as draft, files.create(draft, 0o644, parent) as fd:
             files.write_all(fd, data)
 
+    def add(self, path: str, data: bytes, mode: int) -> None:
+        """Make a file, unless something is there."""
+        parent, name = self.place(path)
+        try:
+            with files.create(name, mode, parent) as fd:
+                files.write_all(fd, data)
+        except FileExistsError:
+            pass
+
     def symlink(self, path: str, target: str) -> None:
         """Put a link in the place of whatever is there."""
         parent, name = self.place(path)
@@ -117,7 +134,7 @@ class Image(Root):
                     os.symlink(target, draft, dir_fd=parent)
 
     def mount_point(self, path: str, is_directory: bool) -> tuple[int, str]:
-        """Make `path` a real file or directory, and return it as `place` does."""
+        """Make `path` fit to mount on, and return it as `place` does. A file can cover a link."""
         parent, name = self.place(path)
         try:
             kind = stat.S_IFMT(os.lstat(name, dir_fd=parent).st_mode)
@@ -127,7 +144,7 @@ class Image(Root):
             os.close(self.open(path))  # Refuses a volume: a mount there might show on the host.
         if kind == stat.S_IFDIR and not is_directory:
             raise path_error(errno.EISDIR, path)
-        if kind == stat.S_IFLNK or (is_directory and kind not in (None, stat.S_IFDIR)):
+        if is_directory and kind not in (None, stat.S_IFDIR):
             os.unlink(name, dir_fd=parent)
             kind = None
         try:

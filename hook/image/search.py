@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
+from hook.errors import ContainerError
 from hook.image import ldcache
 from hook.image.compat import CudaCompat, read_compat
 from hook.image.elf import Elf
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 LOADER_CONF_DIR = "/etc/ld.so.conf.d"
 LOADER_CONF = f"{LOADER_CONF_DIR}/00-gpuhook.conf"
 _TEXT_LIMIT = 1 << 16
-_MAX_CONF_FILES = _MAX_CONF_DIRECTORIES = 64
+_MAX_CONF_FILES = _MAX_CONF_DIRECTORIES = 1024
 _MAX_UNLISTED = 4096
 _MUSL_DEFAULT = ("/lib", "/usr/local/lib", "/usr/lib")
 
@@ -42,14 +43,10 @@ def shadows(image: Image, searched: Mapping[str, Sequence[str]]) -> list[Shadow]
         compat = _compat_behind(image, directory) if present else None
         for name in present:
             try:
-                real = image.resolve(f"{directory}/{name}")
-                flags = _describe(image, real)[1]
-                # A link to some other program, such as `true`, is in the way, and not that program.
-                if not real.rpartition("/")[2].startswith(name.partition(".")[0]):
-                    real = f"{image.resolve(directory)}/{name}"
+                flags = _describe(image, f"{directory}/{name}")[1]
             except OSError:
                 continue
-            found.append(Shadow(name, real, flags, compat))
+            found.append(Shadow(name, f"{directory}/{name}", flags, compat))
     return found
 
 
@@ -94,10 +91,15 @@ def unlisted_libraries(image: Image, system: Sequence[str]) -> list[ldcache.Entr
     for directory, listed in _configured(image).items():
         status = None if directory in defaults else image.status(directory)
         if status and max(status.st_mtime_ns, listed) > built:
-            names = image.names(directory, _MAX_UNLISTED)
+            names = image.names(directory, 4 * _MAX_UNLISTED)
             paths += [f"{directory}/{one}" for one in names if one[:3] == "lib" and ".so" in one]
+            if len(paths) > _MAX_UNLISTED or len(names) == 4 * _MAX_UNLISTED:
+                raise ContainerError(
+                    f"the image's ld.so.cache is older than over {_MAX_UNLISTED} libraries",
+                    "run ldconfig in the image",
+                )
     entries: dict[tuple[str, int], ldcache.Entry] = {}
-    for entry in _entries(image, paths[:_MAX_UNLISTED]):
+    for entry in _entries(image, paths):
         # The copy that loads without a GPU must load with one.
         if not any(image.status(f"{directory}/{entry.name}") for directory in defaults):
             entries.setdefault((entry.name, entry.flags), entry)
@@ -119,20 +121,30 @@ def _entries(image: Image, paths: Sequence[str]) -> Iterator[ldcache.Entry]:
 
 def _configured(image: Image) -> dict[str, int]:
     """Each directory in the loader's configuration, with the time of the file that lists it."""
-    names = image.names(LOADER_CONF_DIR, _MAX_CONF_FILES)
+    names = image.names(LOADER_CONF_DIR, _MAX_CONF_FILES + 1)
+    if len(names) > _MAX_CONF_FILES:
+        raise _too_long(f"{LOADER_CONF_DIR} has over {_MAX_CONF_FILES} files")
     paths = [f"{LOADER_CONF_DIR}/{name}" for name in names if name.endswith(".conf")]
     directories: dict[str, int] = {}
+    room = _TEXT_LIMIT * 4
     for path in (*paths, "/etc/ld.so.conf"):
         if path == LOADER_CONF:
             continue
         try:
             with image.open_file(path) as fd:
-                text, changed = os.fsdecode(os.read(fd, _TEXT_LIMIT)), os.fstat(fd).st_mtime_ns
+                text, changed = os.read(fd, room + 1), os.fstat(fd).st_mtime_ns
         except OSError:
             continue
-        for line in text.split("\n", 1024)[:1024]:
+        if (room := room - len(text)) < 0:
+            raise _too_long(f"ld.so.conf, with {path}, is over {_TEXT_LIMIT * 4 >> 10} KiB")
+        for line in os.fsdecode(text).split("\n"):
             directory = line.partition("#")[0].strip().rstrip("/")
-            usable = directory.startswith("/") and directory.isprintable()
-            if usable and len(directories) < _MAX_CONF_DIRECTORIES:
+            if directory.startswith("/") and directory.isprintable():
                 directories.setdefault(directory, changed)
+    if len(directories) > _MAX_CONF_DIRECTORIES:
+        raise _too_long(f"ld.so.conf lists over {_MAX_CONF_DIRECTORIES} directories")
     return directories
+
+
+def _too_long(cause: str) -> ContainerError:
+    return ContainerError(f"the image's {cause}", "shorten the loader's configuration")

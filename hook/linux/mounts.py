@@ -26,8 +26,8 @@ def _mount(source: str, target: int, filesystem: str, flags: int, options: str =
 
 
 def bind(source: int, parent: int, name: str, flags: int) -> None:
-    """Mount `source` on the entry `name` of `parent`, never through a link."""
-    with _entry(parent, name) as target:
+    """Mount `source` on the entry `name` of `parent`: on a link, and never through it."""
+    with Descriptor(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)) as target:
         _mount(f"fd/{source}", target, "", _BIND)
     # The old descriptor lies beneath the new mount, and the name may have been swapped since.
     with _entry(parent, name) as mounted:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hook.driver.gpus.inventory import NVML
 from hook.errors import UnavailableError
-from hook.plan import nodes, shim
+from hook.plan import nodes, root, shim
 from hook.plan.model import ACCESS, FILES, OWN_GPUS, Host, Mount, Plan
 from hook.plan.selection import Selection, select
 from hook.request import requirements
@@ -45,12 +45,7 @@ def make_plan(request: Request, driver: Driver, host: Host, spec: Spec | None = 
         nodes.by_path_links(request, driver.devices, selection),
         groups,
         files.view(request.capabilities),
-        [
-            Mount(share.source, share.path, share.is_directory, share.writable)
-            for share in driver.devices.shares
-            if share.goes_with in (*request.capabilities, *request.features)
-            and share.name not in request.without
-        ],
+        _mounts(request, driver, selection, host),
         OWN_GPUS,
         _procfs(request, selection),
         (),
@@ -59,8 +54,24 @@ def make_plan(request: Request, driver: Driver, host: Host, spec: Spec | None = 
         request.program_path,
         request.library_path,
         [*request.notices, *warnings, *nodes.missing_features(request, driver.devices), *of_groups],
+        volumes=[place for _, place in spec.mounts() if place.isprintable()] if spec else (),
     )
     return shim.with_access_in_spec(plan, host, spec) if spec and request.way == SHIM else plan
+
+
+def _mounts(request: Request, driver: Driver, selection: Selection, host: Host) -> list[Mount]:
+    mounts = [
+        Mount(share.source, share.path, share.is_directory, share.writable)
+        for share in driver.devices.shares
+        if share.goes_with in (*request.capabilities, *request.features)
+        and share.name not in request.without
+    ]
+    if "graphics" in request.capabilities:
+        # Not a file in the root, which other containers may share.
+        minors = [gpu.minor for gpu in selection.gpus]
+        source = f"{host.run_dir}/egl-profile-{root.egl_mask(minors):x}"
+        mounts.append(Mount(source, root.PROFILE, text=root.application_profile(minors)))
+    return mounts
 
 
 def _check_requirements(request: Request, driver: Driver, selection: Selection) -> list[Notice]:

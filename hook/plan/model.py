@@ -5,6 +5,7 @@ from __future__ import annotations
 from hook.driver.gpus.inventory import Gpu, gpu_from
 from hook.driver.nodes import Node
 from hook.driver.store.manifest import DriverFile, View
+from hook.paths import SYSTEM_RUN_DIR
 from hook.record import Record
 
 TYPE_CHECKING = False
@@ -28,6 +29,7 @@ class Host(Record):
     """What a plan must know of the host and the runtime, apart from the driver."""
 
     is_rootless: bool = False
+    run_dir: str = SYSTEM_RUN_DIR
     # The rest matters only to the shim.
     has_launcher: bool = True
     has_cgroup_v1: bool = False
@@ -41,18 +43,22 @@ class Mount(Record):
     is_directory: bool = False
     writable: bool = False
     executable: bool = False
+    # What the source must hold, where it is a file of our own making.
+    text: str = ""
 
 
 class Link(Record):
     path: str
+    # "" where nothing may be found.
     target: str
-    # The host's file, to mount instead where the image has a real file of its own.
+    # The host's file, to mount instead where the image has something of its own.
     source: str = ""
 
 
 class TextFile(Record):
     path: str
     text: str
+    mode: int = 0o644
 
 
 class RootEdits(Record):
@@ -67,8 +73,15 @@ class RootEdits(Record):
     notices: Sequence[Notice]
     # The image's own, for ld.so.cache where that has no entry of the name.
     unlisted: Sequence[Entry] = ()
-    # To be made only where ld.so.cache cannot be replaced.
-    spare_links: Sequence[Link] = ()
+    # Files to make where there is none, beneath our mounts.
+    placeholders: Sequence[TextFile] = ()
+    # Links of an earlier start that must go.
+    removals: Sequence[str] = ()
+    # The directories that the loader searches with no cache, and those whose entries go from it.
+    default_directories: Sequence[str] = ()
+    stale_directories: Sequence[str] = ()
+    # The directories in which a volume would change these edits.
+    listed: Sequence[str] = ()
     # The image's own libraries that stand in for the driver's. No volume may hide them.
     borrowed: Sequence[str] = ()
 
@@ -100,6 +113,8 @@ class Plan(Record):
     notices: Sequence[Notice] = ()
     # None until the root has been looked at. A live step looks from inside, with its volumes on.
     root: RootEdits | None = None
+    # Where the spec has mounts.
+    volumes: Sequence[str] = ()
 
 
 def plan_from(fields: Any) -> Plan:

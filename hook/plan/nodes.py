@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
 
     from hook.driver.facts import Devices
+    from hook.driver.gpus.inventory import Gpu
     from hook.driver.nodes import Node
     from hook.oci import Spec
     from hook.plan.selection import Selection
@@ -51,10 +52,21 @@ def _nodes(request: Request, devices: Devices, selection: Selection) -> Iterator
         if not node.source and "new-channels" in request.without:
             raise DeviceError(f"{node.path} does not exist", "create it, or allow channel creation")
         yield node
-    for gpu in selection.gpus if "graphics" in request.capabilities else ():
+    for gpu in _drawing(request, selection):
         yield from devices.gpus[gpu.bus_id].drm
     for feature in request.features:
         yield from devices.features.get(feature, ())
+
+
+def _drawing(request: Request, selection: Selection) -> Iterator[Gpu]:
+    """The GPUs whose DRM nodes go in. Those are the whole GPU's, so few MIG devices get them."""
+    for gpu in selection.gpus if "graphics" in request.capabilities else ():
+        own = [(gi, ci) for parent, gi, ci in selection.migs if parent.bus_id == gpu.bus_id]
+        profiles = [
+            mig.profile for mig in gpu.migs if (mig.gpu_instance, mig.compute_instance) in own
+        ]
+        if not own or any(profile.endswith("+gfx") for profile in profiles):
+            yield gpu
 
 
 def _check_given(nodes: dict[str, Node], given: GivenNodes) -> None:
@@ -74,7 +86,7 @@ def _check_given(nodes: dict[str, Node], given: GivenNodes) -> None:
 
 def by_path_links(request: Request, devices: Devices, selection: Selection) -> list[Link]:
     links = []
-    for gpu in selection.gpus if "graphics" in request.capabilities else ():
+    for gpu in _drawing(request, selection):
         for name in (node.path.rpartition("/")[2] for node in devices.gpus[gpu.bus_id].drm):
             kind = "card" if name.startswith("card") else "render"
             links.append(Link(f"/dev/dri/by-path/pci-{gpu.bus_id}-{kind}", f"../{name}"))

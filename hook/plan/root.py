@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import os
+
 from hook.image import ldcache
 from hook.image.layout import COMPAT_DIR, MUSL_PATH_FILE, Layout
 from hook.image.ldcache import Entry
 from hook.image.search import LOADER_CONF
+from hook.image.sites import FILE, Occupant
+from hook.plan import manifests
 from hook.plan.model import Link, Mount, Plan, RootEdits, TextFile
+from hook.plan.places import is_litter
 from hook.request.model import Notice
 from hook.request.requirements import parse_version
 
@@ -23,6 +28,11 @@ DRIVER_DIR = "/usr/lib/gpuhook-driver"
 SCRATCH_DIR = "/dev/.gpuhook"
 SPARE_DRIVER_DIR = f"{SCRATCH_DIR}/driver"
 PROFILE = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"
+USUAL_LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
+# The header of an ELF file for no machine, which the loader and ldconfig pass over in silence.
+_NO_LIBRARY = "\x7fELF\2\1\1".ljust(20, "\0") + "\1".ljust(44, "\0")
+_NO_PROGRAM = '#!/bin/sh\necho "$0: this container has no GPU" >&2\nexit 127\n'
+_ON_A_VOLUME = Occupant(FILE)
 _CONSUMER_BRANDS = ("geforce", "titan", "nvs")
 _MUSL = Notice(
     "image",
@@ -43,8 +53,14 @@ def searched_first(plan: Plan) -> dict[str, list[str]]:
     return searched
 
 
+def listed_directories(plan: Plan) -> list[str]:
+    """Where the image may have its own copies of the files that loaders go by."""
+    found = filter(manifests.is_manifest, plan.view.files)
+    return [*dict.fromkeys(one for file in found for one in manifests.directories(file))]
+
+
 def plan_root(plan: Plan, layout: Layout, driver_dir: str = DRIVER_DIR) -> RootEdits:
-    view = plan.view
+    view, compat = plan.view, layout.compat
     mounts = [Mount(view.directory, driver_dir, is_directory=True, executable=True)]
     if not view.is_stored:
         mounts += [Mount(f.source, f"{driver_dir}/{f.path}", executable=True) for f in view.files]
@@ -57,48 +73,43 @@ def plan_root(plan: Plan, layout: Layout, driver_dir: str = DRIVER_DIR) -> RootE
         for file in view.files
         for name in file.names
     }
-    borrowed = []
+    borrowed: dict[tuple[str, int], str] = {}
     wants_compat = "compute" in plan.capabilities and "cuda-compat" not in plan.without
-    if wants_compat and layout.compat and can_work(layout.compat, plan.version, plan.gpus):
-        directories.insert(0, COMPAT_DIR)
-        for name, flags in layout.compat.libraries:
-            borrowed.append(f"{COMPAT_DIR}/{name}")
-            libraries[name, flags] = f"{COMPAT_DIR}/{name}"
+    if wants_compat and compat and can_work(compat, plan.version, plan.gpus):
+        directories.insert(0, compat.directory)
+        for name, flags in compat.libraries:
+            borrowed[name, flags] = f"{compat.directory}/{name}"
             if name == "libcuda.so.1":
-                libraries["libcuda.so", flags] = f"{COMPAT_DIR}/{name}"
-
-    links = {link.path: link for link in _shadow_links(plan, layout, driver_dir)}
-    customary, spare_links = _customary_links(plan, layout, driver_dir, libraries)
-    links |= {link.path: link for link in customary}
+                borrowed["libcuda.so", flags] = f"{compat.directory}/{name}"
+    libraries |= borrowed
+    stale = [DRIVER_DIR, SCRATCH_DIR, COMPAT_DIR, *([compat.directory] if compat else [])]
     return RootEdits(
         (*mounts, *plan.mounts),
-        tuple(links.values()),
-        _text_files(plan, layout, directories),
+        (
+            *_shadow_links(plan, layout, driver_dir),
+            *_library_links(plan, layout, driver_dir, borrowed),
+            *_other_links(plan, layout, driver_dir),
+        ),
+        [_search_path(layout, directories, stale)],
         tuple(Entry(name, path, flags) for (name, flags), path in libraries.items()),
         [_MUSL] if layout.is_musl else [],
         tuple(one for one in layout.unlisted if (one.name, one.flags) not in libraries),
-        spare_links,
-        tuple(borrowed),
+        [*_placeholders(plan, driver_dir)],
+        default_directories=[layout.lib, layout.lib32],
+        stale_directories=stale,
+        listed=[*layout.listings],
+        borrowed=(COMPAT_DIR, *borrowed.values(), *compat.files) if compat and borrowed else (),
     )
-
-
-def around(edits: RootEdits, occupants: Mapping[str, bool]) -> RootEdits:
-    """A root keeps what it had: a file of its own in a link's place is covered, not replaced.
-
-    `occupants` tells of each such place whether it is a directory, which stays in view.
-    """
-    links, covers = [], []
-    for link in edits.links:
-        is_directory = occupants.get(link.path)
-        if is_directory is False and link.source:
-            covers.append(Mount(link.source, link.path, executable=True))
-        elif not is_directory:
-            links.append(link)
-    return edits.replace(links=links, mounts=(*edits.mounts, *covers))
 
 
 def written_paths(edits: RootEdits) -> list[str]:
     return [ldcache.PATH, *(one.path for one in edits.links), *(one.path for one in edits.files)]
+
+
+def main_library(plan: Plan) -> str:
+    """The one that a container must be able to load, or ""."""
+    names = {name for file in plan.view.files for name in file.names}
+    return next((name for name in ("libcuda.so.1", "libnvidia-ml.so.1") if name in names), "")
 
 
 def _inside(driver_dir: str, file: DriverFile, name: str = "") -> str:
@@ -108,24 +119,51 @@ def _inside(driver_dir: str, file: DriverFile, name: str = "") -> str:
     return f"{driver_dir}/{file.path.partition('/')[0]}/{name or file.names[-1]}"
 
 
-def _customary_links(
-    plan: Plan, layout: Layout, driver_dir: str, libraries: dict[tuple[str, int], str]
-) -> tuple[list[Link], list[Link]]:
-    """Those to make, and those with the version in their name: litter in a committed image."""
-    links: list[Link] = []
-    versioned: list[Link] = []
+def _library_links(
+    plan: Plan, layout: Layout, driver_dir: str, borrowed: Mapping[tuple[str, int], str]
+) -> Iterator[Link]:
+    """As NVIDIA's installer has them: NAME.so, to NAME.so.1, to NAME.so.VERSION."""
+    for file in (file for file in plan.view.files if file.names):
+        folder, _, full_name = file.path.partition("/")
+        lib = layout.lib32 if folder == "lib32" else layout.lib
+        yield Link(f"{lib}/{full_name}", f"{driver_dir}/{file.path}", file.source)
+        for name in (name for name in file.names if name != full_name):
+            if name == file.names[0]:
+                target = borrowed.get((name, file.cache_flags), full_name)
+            else:
+                target = file.names[0] if name.endswith(".so") else full_name
+            yield Link(f"{lib}/{name}", target, file.source)
+
+
+def _other_links(plan: Plan, layout: Layout, driver_dir: str) -> Iterator[Link]:
+    placed = set()
     for file in plan.view.files:
         lib = layout.lib32 if file.path.startswith("lib32/") else layout.lib
-        for name in file.names:
-            link = Link(f"{lib}/{name}", libraries[name, file.cache_flags], file.source)
-            (versioned if name.endswith(plan.version) else links).append(link)
-        for place in file.places:
-            path = place.replace("{lib}", lib).replace("{xorg}", layout.xorg)
-            links.append(Link(path, _inside(driver_dir, file), file.source))
+        paths = [one.replace("{lib}", lib).replace("{xorg}", layout.xorg) for one in file.places]
+        if manifests.is_manifest(file):
+            if manifests.identity(file) in placed:
+                continue
+            placed.add(manifests.identity(file))
+            copies = {
+                one: layout.occupants.get(one, _ON_A_VOLUME)
+                for one in manifests.copies(file, layout.listings)
+            }
+            own = [one for one, occupant in copies.items() if not is_litter(occupant)]
+            # A volume's comes first, and a file before a link, which may lead to it.
+            own.sort(key=lambda one: (not _is_on(plan.volumes, one), bool(copies[one].target)))
+            paths = own[:1] or paths
+            yield from (Link(one, "", os.devnull) for one in copies if one not in paths)
+        yield from (Link(path, _inside(driver_dir, file), file.source) for path in paths)
+        if file.interpreter not in ("", *USUAL_LOADERS):
+            # As on NixOS. The image's own loader will do, and knows the image's cache.
+            yield Link(file.interpreter, USUAL_LOADERS[file.interpreter.endswith("aarch64.so.1")])
     firmware = f"firmware/nvidia/{plan.version}"
     if "firmware" not in plan.without and any(f.path.startswith(firmware) for f in plan.view.files):
-        links.append(Link(f"/lib/{firmware}", f"{driver_dir}/{firmware}"))
-    return links, versioned
+        yield Link(f"/lib/{firmware}", f"{driver_dir}/{firmware}")
+
+
+def _is_on(volumes: Sequence[str], path: str) -> bool:
+    return any(f"{path}/".startswith(f"{volume}/") for volume in volumes)
 
 
 def _shadow_links(plan: Plan, layout: Layout, driver_dir: str) -> Iterator[Link]:
@@ -143,16 +181,22 @@ def _shadow_links(plan: Plan, layout: Layout, driver_dir: str) -> Iterator[Link]
                 break
 
 
-def _text_files(plan: Plan, layout: Layout, directories: list[str]) -> list[TextFile]:
-    if layout.is_musl:
-        earlier = (f"{DRIVER_DIR}/", f"{SCRATCH_DIR}/", COMPAT_DIR)
-        kept = [directory for directory in layout.musl_path if not directory.startswith(earlier)]
-        files = [TextFile(MUSL_PATH_FILE, "\n".join([*directories, *kept, ""]))]
-    else:
-        files = [TextFile(LOADER_CONF, "\n".join([*directories, ""]))]
-    if "graphics" in plan.capabilities:
-        files.append(TextFile(PROFILE, application_profile(gpu.minor for gpu in plan.gpus)))
-    return files
+def _placeholders(plan: Plan, driver_dir: str) -> Iterator[TextFile]:
+    """So that NVIDIA's toolkit can start this root later. Where libnvidia-container wants a mount
+    point, it takes a link only if that leads to a file with the mode of the host's."""
+    for file in plan.view.files if driver_dir == DRIVER_DIR else ():
+        if file.path.startswith("bin/"):
+            yield TextFile(f"{driver_dir}/{file.path}", _NO_PROGRAM, file.mode)
+        elif plan.version in file.path:
+            yield TextFile(f"{driver_dir}/{file.path}", _NO_LIBRARY, file.mode)
+    yield from (TextFile(mount.target, "{}\n") for mount in plan.mounts if mount.text)
+
+
+def _search_path(layout: Layout, directories: list[str], stale: Sequence[str]) -> TextFile:
+    if not layout.is_musl:
+        return TextFile(LOADER_CONF, "\n".join([*directories, ""]))
+    kept = [one for one in layout.musl_path if not one.startswith(tuple(stale))]
+    return TextFile(MUSL_PATH_FILE, "\n".join([*directories, *kept, ""]))
 
 
 def can_work(compat: CudaCompat | None, version: str, gpus: Sequence[Gpu]) -> bool:
@@ -170,8 +214,12 @@ def can_work(compat: CudaCompat | None, version: str, gpus: Sequence[Gpu]) -> bo
     return ours[0] in compat.branches and theirs > ours
 
 
+def egl_mask(minors: Iterable[int | None]) -> int:
+    return sum(1 << minor for minor in minors if minor is not None)
+
+
 def application_profile(minors: Iterable[int | None]) -> str:
     """Hides the other GPUs from EGL. The driver's parser wants the mask as a bare hex literal."""
-    mask = sum(1 << minor for minor in minors if minor is not None)
+    mask = egl_mask(minors)
     profile = f'{{"name": "_container_", "settings": ["EGLVisibleDGPUDevices", {mask:#x}]}}'
     return f'{{"profiles": [{profile}], "rules": [{{"pattern": [], "profile": "_container_"}}]}}\n'

@@ -35,17 +35,19 @@ def with_access_in_spec(plan: Plan, host: Host, spec: Spec) -> Plan:
 
 def may_edit_root(plan: Plan, host: Host) -> bool:
     """Only the launcher is a cheap hook for /proc. And a runtime opens a mount's source by name,
-    which as root will not do for a writable one in /tmp: its owner could swap it for a link."""
-    is_open_to_swaps = any(mount.writable for mount in plan.mounts) and not host.is_rootless
+    which as root will not do for a directory in /tmp: its owner could swap it for a link."""
+    is_open_to_swaps = not host.is_rootless and any(
+        mount.writable and mount.is_directory for mount in plan.mounts
+    )
     return host.has_launcher and not is_open_to_swaps
 
 
-def places_of(plan: Plan, edits: RootEdits, spec: Spec) -> tuple[list[str], list[str]]:
+def places_of(plan: Plan, edits: RootEdits) -> tuple[list[str], list[str]]:
     """What `with_files_in_spec` needs `Sites` for: what must stay visible, and the mount points."""
-    volumes = [place for _, place in spec.mounts() if not f"{place}/".startswith(_KERNEL_PLACES)]
+    volumes = [place for place in plan.volumes if not f"{place}/".startswith(_KERNEL_PLACES)]
     ours = [mount.target for mount in _beside_driver(plan, edits)]
     visible = [DRIVER_DIR, *written_paths(edits), *edits.borrowed]
-    return visible, [*filter(str.isprintable, volumes), *ours]
+    return visible, [*volumes, *ours]
 
 
 def with_files_in_spec(plan: Plan, edits: RootEdits, spec: Spec, sites: Sites) -> Plan:
@@ -57,6 +59,13 @@ def with_files_in_spec(plan: Plan, edits: RootEdits, spec: Spec, sites: Sites) -
             covered[f"{path}/"] = entry.get("type") == "tmpfs"
     hidden = tuple(covered)
     if sites.is_read_only or any(f"{path}/".startswith(hidden) for path in sites.visible):
+        return plan
+    listed = tuple(f"{directory}/" for directory in edits.listed)
+    if any(
+        place.startswith(listed) or any(one.startswith(place) for one in listed) for place in hidden
+    ):
+        return plan
+    if _may_lead_elsewhere(edits, sites, hidden):
         return plan
     volumes = tuple(place for place, is_own in covered.items() if not is_own)
     left_out = set()
@@ -78,6 +87,21 @@ def with_files_in_spec(plan: Plan, edits: RootEdits, spec: Spec, sites: Sites) -
         spec_steps=(FILES, *plan.spec_steps),
         live_steps=[step for step in plan.live_steps if step != FILES],
     )
+
+
+def _may_lead_elsewhere(edits: RootEdits, sites: Sites, hidden: tuple[str, ...]) -> bool:
+    """The runtime follows a mount point's links later, after our writes and the other mounts."""
+    ours = tuple(f"{path}/" for path in sites.visible if path not in edits.borrowed)
+    covers = {mount.target for mount in edits.mounts}
+    for path, trail in sites.trails.items():
+        real = f"{sites.real[path]}/"
+        passed = [f"{place}/" for place in trail]
+        if any(place.startswith(ours) for place in passed) or path in covers & {*sites.links}:
+            return True
+        detours = [place for place in passed if not real.startswith(place)]
+        if path in covers and any(place.startswith(hidden) for place in detours):
+            return True
+    return False
 
 
 def _beside_driver(plan: Plan, edits: RootEdits) -> Sequence[Mount]:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from hook.request.model import Asked
 
 
+MAX_SEARCH_DIRECTORIES = 1024
 # The kind that always means the host's GPUs, whatever specs there are.
 _RUNTIME_KIND = f"runtime.{CDI_KIND}"
 
@@ -36,6 +37,11 @@ def build(asked: Asked, config: Config) -> Request:
     if cdi_names:
         # As with an engine's CDI devices, the image's variables add no device.
         asked = asked.replace(features=(), mig_management=(), imex_channels=(), mounted=())
+    for variable, path in ("PATH", asked.program_path), ("LD_LIBRARY_PATH", asked.library_path):
+        if len(path) > MAX_SEARCH_DIRECTORIES:
+            raise InputError(
+                f"{variable} has over {MAX_SEARCH_DIRECTORIES} directories", "shorten it"
+            )
     is_lenient = asked.way in (SHIM, CDI) and mode != "legacy"
     gets_all = is_lenient and not config.enforce_capabilities
     if not gets_all:

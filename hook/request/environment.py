@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 FEATURES = ("gds", "mofed", "gdrcopy", "nvswitch")
 # In the spec that `gpuhook cdi generate` writes, the last argument of the hook.
 INJECT_VERB = "inject"
-MAX_SEARCH_DIRECTORIES = 32
 _TRUE = ("1", "t", "T", "true", "TRUE", "True")
 _MIG_VARIABLES = {"config": "NVIDIA_MIG_CONFIG_DEVICES", "monitor": "NVIDIA_MIG_MONITOR_DEVICES"}
 
@@ -95,6 +94,5 @@ def _is_driver_installer(spec: Spec) -> bool:
 
 
 def _directories(value: str) -> tuple[str, ...]:
-    listed = value.split(":", MAX_SEARCH_DIRECTORIES)[:MAX_SEARCH_DIRECTORIES]
-    usable = (one for one in listed if one[:1] == "/" and len(one) < 4096 and one.isprintable())
-    return tuple(dict.fromkeys(one.rstrip("/") for one in usable))
+    usable = (one for one in value.split(":") if one[:1] == "/" and len(one) < 4096)
+    return tuple(dict.fromkeys(one.rstrip("/") for one in usable if "\0" not in one))

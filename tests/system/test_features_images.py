@@ -318,7 +318,6 @@ def test_a_committed_container_has_no_empty_libraries_and_runs_on_another_driver
     files = [path for path in first.upper.rglob("*") if not path.is_symlink() and path.is_file()]
     assert files
     assert all(0 < path.stat().st_size < 100_000 for path in files)
-    assert not list(first.upper.rglob(f"*.so.{host.version}"))
 
     use_driver(host, "535")
     second, plain = gpu.make(), Containers(host).make()

@@ -12,10 +12,11 @@ from hook.config.settings import CAPABILITIES
 from hook.driver.gpus.inventory import PROCFS
 from hook.errors import ConfigError, DeviceError, InputError, RequirementError, UnavailableError
 from hook.image.layout import COMPAT_DIR
-from hook.image.sites import Sites
+from hook.image.sites import DIRECTORY, EMPTY, FILE, OTHER, Occupant, Sites
 from hook.plan import make_plan, shim
 from hook.plan.model import Host, plan_from
-from hook.plan.root import DRIVER_DIR, around, plan_root
+from hook.plan.places import around
+from hook.plan.root import DRIVER_DIR, PROFILE, plan_root
 from hook.record import plain
 from hook.request import builder, environment
 from hook.request.model import CDI, FLAGS, HOOK, SHIM, Untouched
@@ -325,7 +326,7 @@ def through_shim(setting="", host=None, is_read_only=False, driver=DRIVER, **wis
     made, spec = plan(SHIM, setting, driver, host, **wish), ask(SHIM, **wish)[1]
     if shim.may_edit_root(made, host or Host()):
         edits = plan_root(made, DEBIAN)
-        visible, points = shim.places_of(made, edits, spec)
+        visible, points = shim.places_of(made, edits)
         sites = Sites(is_read_only, visible, {point: point for point in points}, {})
         made = shim.with_files_in_spec(made, edits, spec, sites)
     before = jsonio.dumps(spec.document)
@@ -372,9 +373,12 @@ def test_the_shim_mounts_nothing_on_a_volume():
     def destinations(*mounts):
         return [mount["destination"] for mount in through_shim(mounts=mounts)[1]["mounts"]]
 
-    everything = [DRIVER_DIR, "/var/run/p/socket", "/dev/dri/by-path"]
+    everything = [DRIVER_DIR, "/var/run/p/socket", PROFILE, "/dev/dri/by-path"]
     assert destinations() == destinations({"destination": "/dev", "type": "tmpfs"}) == everything
-    assert destinations({"destination": "/var/run"}, {"destination": "/dev"}) == [DRIVER_DIR]
+    assert destinations({"destination": "/var/run"}, {"destination": "/dev"}) == [
+        DRIVER_DIR,
+        PROFILE,
+    ]
 
 
 def test_the_shims_hook_gets_the_very_plan():
@@ -384,10 +388,48 @@ def test_the_shims_hook_gets_the_very_plan():
     assert plan_root(restored, DEBIAN) == plan_root(made, DEBIAN)
 
 
-def test_an_images_own_file_is_covered_and_its_directory_left():
-    occupants = {f"{LIB}/libcuda.so.1": False, f"{LIB}/libnvidia-ml.so.1": True}
-    edits = around(plan_root(plan(HOOK), DEBIAN), occupants)
-    assert not edits.links
-    assert [mount.target for mount in edits.mounts if LIB in mount.target] == [
-        f"{LIB}/libcuda.so.1"
+@pytest.mark.parametrize(
+    ("occupant", "is_linked", "covered"),
+    [
+        (None, True, None),
+        (Occupant(EMPTY), True, None),
+        (Occupant(EMPTY, "libcuda.so.470.1", f"{LIB}/libcuda.so.470.1"), True, None),
+        (Occupant(OTHER, f"{DRIVER_DIR}/lib/libcuda.so.1"), True, None),
+        (Occupant(FILE, "libcuda.so.470.1", f"{DRIVER_DIR}/lib/libcuda.so.470.1"), True, None),
+        (Occupant(FILE), False, f"{LIB}/libcuda.so.1"),
+        (
+            Occupant(FILE, "/opt/libcuda.so.470.1", "/opt/libcuda.so.470.1"),
+            False,
+            "/opt/libcuda.so.470.1",
+        ),
+        (Occupant(FILE, "libc.so.6", f"{LIB}/libc.so.6"), False, f"{LIB}/libcuda.so.1"),
+        (Occupant(OTHER, "/mnt/libcuda.so.1", "/mnt/libcuda.so.1"), False, f"{LIB}/libcuda.so.1"),
+        (Occupant(FILE, "/x/libcuda.so", f"{DRIVER_DIR}/lib/libcuda.so.470.1"), False, None),
+        (Occupant(DIRECTORY), False, None),
+    ],
+)
+def test_what_an_image_owns_is_covered_and_litter_replaced(occupant, is_linked, covered):
+    path = f"{LIB}/libcuda.so.1"
+    edits = around(plan_root(plan(HOOK), DEBIAN), {path: occupant} if occupant else {}, {})
+    assert (path in [link.path for link in edits.links]) == is_linked
+    assert [one.target for one in edits.mounts if "libcuda" in one.target] == [covered] * bool(
+        covered
+    )
+
+
+def test_links_are_relative_to_where_they_really_are():
+    edits = around(plan_root(plan(HOOK), DEBIAN), {}, {LIB: "/opt/a/b/c", "/usr/lib": "/opt/a/lib"})
+    targets = {link.target.rpartition("/")[0] for link in edits.links if "libcuda" in link.path}
+    assert targets == {"", "../../lib/gpuhook-driver/lib"}
+
+
+@pytest.mark.parametrize("way", [HOOK, SHIM, FLAGS])
+@pytest.mark.parametrize(("profile", "has_drm"), [("1g.10gb", False), ("1g.24gb+gfx", True)])
+def test_only_a_mig_device_that_can_draw_gets_the_drm_nodes(way, profile, has_drm):
+    gpus = [
+        gpu.replace(migs=[mig.replace(profile=profile) for mig in gpu.migs])
+        for gpu in DRIVER.inventory.gpus
     ]
+    driver = DRIVER.replace(inventory=DRIVER.inventory.replace(gpus=gpus))
+    made = plan(way, "", driver, gpus="3:1", capabilities="all")
+    assert any("/dri/" in node.path for node in made.nodes) == bool(made.node_links) == has_drm

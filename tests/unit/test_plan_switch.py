@@ -216,10 +216,8 @@ def test_legacy_mode_obeys_the_capabilities():
 )
 def test_nvidias_lesser_switches_hold(way, setting, has_compat, has_socket):
     made = plan(way, f"{RUNTIME}.{setting}")
-    assert (bool(plan_root(made, WITH_COMPAT).borrowed), bool(made.mounts)) == (
-        has_compat,
-        has_socket,
-    )
+    assert bool(plan_root(made, WITH_COMPAT).borrowed) == has_compat
+    assert any(mount.target.endswith("socket") for mount in made.mounts) == has_socket
 
 
 @pytest.mark.parametrize(

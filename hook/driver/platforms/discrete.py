@@ -22,8 +22,11 @@ if TYPE_CHECKING:
 _CONTROL_MINOR, _MODESET_MINOR = 255, 254
 _IMEX = "nvidia-caps-imex-channels"
 _SHARES = (
-    (Share("persistenced", "utility", "/var/run/nvidia-persistenced/socket"), stat.S_IFSOCK),
-    (Share("fabricmanager", "utility", "/var/run/nvidia-fabricmanager/socket"), stat.S_IFSOCK),
+    # A user namespace could not pass a read-only mount on with other flags, as enroot does.
+    *(
+        (Share(name, "utility", f"/var/run/nvidia-{name}/socket", writable=True), stat.S_IFSOCK)
+        for name in ("persistenced", "fabricmanager")
+    ),
     (Share("mps", "compute", "/tmp/nvidia-mps", True, writable=True), stat.S_IFDIR),
     (Share("udev", "gds", "/run/udev", True), stat.S_IFDIR),
     (Share("cufile", "gds", "/etc/cufile.json"), stat.S_IFREG),

@@ -33,6 +33,10 @@ class DriverFile(Record):
     # A library's soname and aliases, and its flags in ld.so.cache.
     names: Sequence[str] = ()
     cache_flags: int = 0
+    # As on the host.
+    mode: int = 0o644
+    # A program's loader.
+    interpreter: str = ""
 
 
 class DriverFiles(Record):
@@ -82,10 +86,13 @@ def homes(config: Config, version: str) -> tuple[str, str]:
 
 def stamp(path: str) -> list[int] | None:
     try:
-        status = os.stat(path)
+        return stamp_of(os.stat(path))
     except OSError:
         return None
-    return [status.st_dev, status.st_ino, status.st_mtime_ns]
+
+
+def stamp_of(status: os.stat_result) -> list[int]:
+    return [status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size]
 
 
 def search_settings(config: Config) -> list[str]:

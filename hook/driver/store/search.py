@@ -3,12 +3,13 @@
 import os
 import re
 import stat
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from hook.config import Config
 from hook.driver import kernel
 from hook.driver.store import catalog
-from hook.driver.store.manifest import NVML, DriverFile, stamp
+from hook.driver.store.manifest import NVML, DriverFile, stamp, stamp_of
 from hook.files import read_text
 from hook.image import ldcache
 from hook.image.confined import Root
@@ -30,30 +31,37 @@ _LIBRARY_DIRS = (
         )
     ),
     *("/usr/local/lib64", "/usr/local/lib", "/opt/nvidia/current/usr/lib64"),
+    *("/usr/local/nvidia/lib64", "/usr/local/nvidia/lib"),
     *("/run/opengl-driver/lib", "/run/opengl-driver-32/lib"),
 )
 _LIBRARY_SUBDIRS = ("vdpau", "tls", "xorg/modules/drivers", "xorg/modules/extensions")
 _PROGRAM_DIRS = (
     *("/usr/bin", "/usr/sbin", "/bin", "/sbin", "/usr/local/bin", "/opt/bin"),
-    *("/usr/lib/nvidia/current", "/run/current-system/sw/bin"),
+    *("/usr/lib/nvidia/current", "/run/current-system/sw/bin", "/usr/local/nvidia/bin"),
 )
-_DATA_DIRS = ("/etc", "/usr/local/share", "/usr/share", "/share", "/run/opengl-driver/share")
+_DATA_DIRS = (
+    *("/etc", "/usr/local/share", "/usr/share", "/share", "/run/opengl-driver/share"),
+    # GKE has vulkan/ beside lib64/.
+    *("", "/usr/local/nvidia", "/usr/local/nvidia/share"),
+)
 # Where Debian has them, whichever driver its alternatives select.
 _DEBIAN_DATA_DIR = "/etc/nvidia/current"
 _ABSOLUTE_LIBRARY = re.compile(r'(?:^|"library_path"\s*:\s*")(/[^"\s\0]+)')
-_FIRMWARE_DIRS = ("/lib/firmware/updates", "/lib/firmware", "/usr/lib/firmware", "/firmware")
+_FIRMWARE_DIRS = (
+    *("/lib/firmware", "/usr/lib/firmware", "/lib/firmware/updates"),
+    *("/firmware", "/usr/local/nvidia/firmware"),
+)
+# A file that is younger than this may still be being written.
+_SETTLING_SECONDS = 10
 
 
 def installed_versions(root_path: str, config: Config) -> list[str]:
     """The driver versions whose NVML is under this root."""
     try:
         with Root(root_path) as root:
-            search = Search(root, config.ldcache)
-            names = [name for _, name in search.library_candidates()]
+            return Search(root, config.ldcache).versions()
     except OSError:
         return []
-    versions = {name.removeprefix(f"{NVML}.so.") for name in names if name.startswith(NVML)}
-    return sorted(filter(kernel.is_version, versions))
 
 
 class Search:
@@ -63,6 +71,16 @@ class Search:
         self._root = root
         self._cache_path = cache_path
         self.stamps: dict[str, object] = {}
+
+    def versions(self) -> list[str]:
+        found = {
+            version
+            for directory, name in self.library_candidates()
+            if kernel.is_version(version := name.removeprefix(f"{NVML}.so."))
+            for file in self._library(f"{directory}/{name}", NVML, True, ())
+            if file.path.startswith("lib/")
+        }
+        return sorted(found)
 
     def files(self, version: str) -> list[DriverFile]:
         found: dict[str, DriverFile] = {}
@@ -133,22 +151,28 @@ class Search:
             yield from ((directory, name) for name in self._root.names(directory) if ".so" in name)
 
     def _libraries(self, version: str) -> Iterator[DriverFile]:
-        for directory, name in self.library_candidates():
+        candidates = [*self.library_candidates()]
+        names = {name for _, name in candidates}
+        for directory, name in candidates:
             stem, _, suffix = name.partition(".so.")
             if suffix == version or stem in catalog.UNVERSIONED_LIBRARIES:
-                yield from self._library(f"{directory}/{name}", stem, suffix == version)
+                aliases = [*{f"{stem}.so"} & names, *catalog.ALIASES.get(stem, ())]
+                yield from self._library(f"{directory}/{name}", stem, suffix == version, aliases)
             elif name == catalog.XORG_DRIVER:
                 place = f"{{xorg}}/drivers/{name}"
                 yield from self._plain([f"{directory}/{name}"], f"lib/{name}", ["display"], [place])
 
-    def _library(self, path: str, stem: str, versioned: bool) -> Iterator[DriverFile]:
+    def _library(
+        self, path: str, stem: str, versioned: bool, aliases: Sequence[str]
+    ) -> Iterator[DriverFile]:
         name = os.path.basename(path)
         try:
             with self._root.open_file(path) as fd:
-                elf, size, source = Elf(fd), os.fstat(fd).st_size, descriptors.path_of(fd)
+                status, source = os.fstat(fd), descriptors.path_of(fd)
+                elf = self._whole_elf(fd, source)
                 soname, flags = elf.soname() or name, elf.cache_flags()
         except (OSError, ValueError):
-            return  # A dangling link, or an empty file that another toolkit left.
+            return  # A dangling link, an empty file that another toolkit left, or half a file.
         foreign = elf.bits == 64 and elf.machine != _NATIVE_MACHINE
         if flags is None or foreign or "/" in soname:
             return
@@ -158,12 +182,29 @@ class Search:
             f"{'lib' if elf.bits == 64 else 'lib32'}/{name}",
             source,
             source,
-            size,
+            status.st_size,
             catalog.capabilities_of(stem, catalog.LIBRARIES),
             catalog.PLUGIN_PATHS.get(stem, ()),
-            list(dict.fromkeys((soname, *catalog.ALIASES.get(stem, ())))),
+            list(dict.fromkeys((soname, *aliases))),
             flags,
+            status.st_mode & 0o777,
         )
+
+    def _whole_elf(self, fd: int, source: str) -> Elf:
+        """A directory's stamp does not move as a file fills, so such a file gets its own."""
+        seen = stamp(source)
+        try:
+            if not (elf := Elf(fd)).is_whole():
+                raise ValueError("it is cut short")
+        except ValueError:
+            self.stamps.setdefault(source, seen)
+            raise
+        self._watch_if_young(source, os.fstat(fd))
+        return elf
+
+    def _watch_if_young(self, source: str, status: os.stat_result) -> None:
+        if not status.st_size or abs(time.time() - status.st_mtime) < _SETTLING_SECONDS:
+            self.stamps.setdefault(source, stamp_of(status))
 
     def _programs(self) -> Iterator[DriverFile]:
         directories = [directory for directory in _PROGRAM_DIRS if self._watch(directory)]
@@ -204,7 +245,17 @@ class Search:
         """The first of `candidates` that is a file with something in it."""
         for candidate in candidates:
             status = self._root.status(candidate)
-            if status and stat.S_ISREG(status.st_mode) and status.st_size:
-                source = self._root.host_path(candidate)
-                yield DriverFile(path, source, source, status.st_size, capabilities, places)
+            if not status or not stat.S_ISREG(status.st_mode):
+                continue
+            source, interpreter = self._root.host_path(candidate), ""
+            self._watch_if_young(source, status)
+            try:
+                with self._root.open_file(candidate) as fd:
+                    if path.startswith("bin/") and os.pread(fd, 4, 0) == b"\x7fELF":
+                        interpreter = self._whole_elf(fd, source).interpreter()
+            except (OSError, ValueError):
+                continue
+            if status.st_size:
+                file = DriverFile(path, source, source, status.st_size, capabilities, places)
+                yield file.replace(mode=status.st_mode & 0o777, interpreter=interpreter)
                 return
