@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import click
 
@@ -14,6 +14,9 @@ from hook.engines.disk import Content, Link
 from hook.engines.setup import ENGINES
 from hook.engines.transaction import Restart
 from hook.errors import printable
+
+# By engine: how a container asks for a GPU before the change, and after.
+Asks = Mapping[str, tuple[list[str], list[str]]]
 
 
 def action(edit: Edit) -> str:
@@ -28,7 +31,8 @@ def diff(edit: Edit) -> list[str]:
     return ["\t".join(map(printable, line.split("\t"))) for line in lines]
 
 
-def as_data(change: Change) -> dict[str, object]:
+def as_data(change: Change, asks: Asks) -> dict[str, object]:
+    ways = asks.get(change.engine.name, ())
     return {
         "name": change.engine.name,
         "state": _state(change),
@@ -37,10 +41,11 @@ def as_data(change: Change) -> dict[str, object]:
             for edit in change.edits
         ],
         "notes": change.engine.notes,
+        **dict(zip(("asks_before", "asks_after"), ways, strict=False)),
     }
 
 
-def as_text(change: Change) -> Iterator[str]:
+def as_text(change: Change, asks: Asks) -> Iterator[str]:
     name = change.engine.name
     if change.state == "planned":
         for edit in change.edits:
@@ -51,6 +56,9 @@ def as_text(change: Change) -> Iterator[str]:
             yield printable(f"{name}: {past[action(edit)]} {edit.path}")
     if _state(change) in ("reloaded", "restarted", "unchanged"):
         yield f"{name}: {_state(change)}"
+    for when, ways in zip(("before", "after"), asks.get(name, ()), strict=False):
+        told = f"asks for a GPU by: {'; '.join(ways)}" if ways else "cannot ask for a GPU"
+        yield printable(f"{name}: {when}, a container {told}")
     for note in change.engine.notes:
         yield printable(f"{name}: note: {note}")
 
@@ -67,12 +75,24 @@ def _lines(content: Content) -> list[str]:
     return text.removesuffix("\n").split("\n") if text else []
 
 
-def show(changes: Sequence[Change], as_json: bool, dry_run: bool, **more: object) -> None:
+def show(
+    changes: Sequence[Change],
+    as_json: bool,
+    dry_run: bool,
+    asks: Asks | None = None,
+    **more: object,
+) -> None:
     if as_json:
-        print_json({"dry_run": dry_run, "parts": [*map(as_data, changes)], **more})
+        print_json(
+            {
+                "dry_run": dry_run,
+                "parts": [as_data(change, asks or {}) for change in changes],
+                **more,
+            }
+        )
         return
     for change in changes:
-        for line in as_text(change):
+        for line in as_text(change, asks or {}):
             click.echo(line)
 
 

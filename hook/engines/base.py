@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import glob
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from hook import programs
+from hook import files, programs
 from hook.config import Config
 from hook.engines import daemons
 from hook.engines.daemons import Process
 from hook.engines.disk import Content
+from hook.engines.edit import Table, lookup
 from hook.engines.edit.document import Document, Syntax
 from hook.engines.edit.undo import Runtimes
 from hook.engines.install_record import Kind
+from hook.engines.view import View
 
 NO_ANSWER = "it does not answer"
+# The last file wins, and NVIDIA's is 99-nvidia.toml.
+DROP_IN_STEM = "zz-gpuhook"
+CDI_DIRECTORIES = ("/etc/cdi", "/var/run/cdi")
 # Restarting these stops no container.
 _HARMLESS_UNITS = ("kubelet.service",)
 _MONITORS = ("conmon", "conmonrs", "containerd-shim")
@@ -31,7 +37,23 @@ class Options:
     set_as_default: bool = False
     restore_default: bool = False
     enable_cdi: bool = False
+    hook: bool = False
+    # Write the shim under NVIDIA's name, which scripts look for.
+    by_nvidias_name: bool = False
+    # `shim` is the user's own choice, and is written as it is.
+    is_given: bool = False
     settings: Config = field(default_factory=Config)
+
+
+@dataclass(frozen=True)
+class Roster:
+    """An engine's runtimes, as its files have them or as it says itself."""
+
+    # By name. "" where the runtime names no program.
+    programs: dict[str, str]
+    default: str
+    hook_directories: Sequence[str] = ()
+    entries: Table = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -57,6 +79,17 @@ class Engine:
     must_restart = False
     # Its default runtime's name, if a reload keeps the last default where the file names none.
     builtin_default = ""
+    # It makes the runtime itself, from the program that it finds on its PATH as it starts.
+    follows_path = False
+    # It takes a runtime's program by name, and hands its PATH on to it.
+    searches_path = True
+    takes_hooks = False
+    # What its users type, or its clients send.
+    runtime_request = ""
+    cdi_request = ""
+    # Those of its containerd, and the namespaces there that are its own.
+    state_directories: tuple[str, ...] = ()
+    namespaces = "*"
 
     def __init__(self, config_file: str = "") -> None:
         self.config_file = config_file
@@ -65,11 +98,64 @@ class Engine:
     def is_found(self) -> bool:
         return any(map(programs.find, self.programs)) or self.process() is not None
 
+    def is_displaced(self) -> bool:
+        """Whether another engine runs here in its place."""
+        return False
+
     def plan(self, options: Options) -> list[Edit]:
         raise NotImplementedError
 
     def process(self) -> Process | None:
         return None
+
+    def unit(self, process: Process) -> str:
+        return process.unit()
+
+    def caller(self, process: Process) -> Process:
+        """The process whose root and PATH the shim is run with."""
+        return process
+
+    def can_be_asked(self, process: Process) -> bool:
+        return True
+
+    def in_force(self, process: Process) -> Roster | None:
+        """What the running engine says, or None if it does not answer."""
+        return None
+
+    def configured(self, view: View) -> Roster:
+        """What it would have after a restart."""
+        found: dict[str, str] = {}
+        default = ""
+        for document, keys in self.runtime_files(view.read):
+            default = document.get(keys.default, str) or default
+            for name, entry in (document.get(keys.table, dict) or {}).items():
+                found[name] = str(lookup(entry, keys.program) or found.get(name, ""))
+        return Roster(found, default)
+
+    def where_to_look(self) -> str:
+        """What may have overridden our edit."""
+        return f"its flags, and the files that it reads besides {self.config_file}"
+
+    def hook_directories(self, view: View) -> list[str]:
+        return []
+
+    def cdi_directories(self, view: View) -> list[str]:
+        """None, if it has CDI off."""
+        return [*CDI_DIRECTORIES]
+
+    def gpus_flag(self, view: View, has_cdi: bool) -> str:
+        """Its own flag for GPUs, if it has one and that would work."""
+        return ""
+
+    def shims_in_use(self) -> list[str]:
+        """containerd notes each task's runtime, and calls it for every later exec and stop."""
+        tasks = f"io.containerd.runtime.v2.task/{self.namespaces}/*/runtime"
+        notes = [path for one in self.state_directories for path in glob.glob(f"{one}/{tasks}")]
+        return [*filter(programs.has_shim_name, map(files.read_text, notes))]
+
+    def drop_ins(self) -> list[str]:
+        """The files that are ours from end to end, whatever they hold."""
+        return []
 
     def runtime_files(self, read: Reader) -> list[tuple[Document, Runtimes]]:
         """The files that define its runtimes, in loading order, and where in each they are."""
@@ -78,10 +164,6 @@ class Engine:
     def default_drop_in(self) -> str:
         """The file of ours that does nothing but set the default runtime, where there is one."""
         return ""
-
-    def needs_restart(self) -> bool:
-        """Asked once the links are made, which is after `plan`."""
-        return self.must_restart
 
     def config_problem(self, options: Options | None) -> str:
         """What the engine's own checker says of the files on disk; "" if nothing, or it has none.
@@ -94,7 +176,7 @@ class Engine:
         """What a file has to hold during a reload, where its content on disk will not do."""
         return None
 
-    def reload(self, process: Process) -> bool:
+    def reload(self, process: Process, is_edited: bool) -> bool:
         """Bring the files on disk into force. False if that takes a restart."""
         return False
 

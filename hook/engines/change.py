@@ -1,12 +1,14 @@
 """What an install or an uninstall is to do to one engine's files, given the install record."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from hook.engines import disk
+from hook.engines import disk, hooks_d
 from hook.engines.base import Edit, Engine, Options
 from hook.engines.disk import Content, Link
+from hook.engines.edit import lookup
 from hook.engines.edit.document import Document
 from hook.engines.edit.undo import undo, undo_default
 from hook.engines.install_record import Entry, Installed, InstallRecord
@@ -14,7 +16,7 @@ from hook.engines.install_record import Entry, Installed, InstallRecord
 State = Literal["unchanged", "planned", "written", "reloaded", "restarted", "restart-needed"]
 
 
-@dataclass
+@dataclass(eq=False)
 class Change:
     """All that is to happen to one engine."""
 
@@ -26,6 +28,9 @@ class Change:
     state: State = "planned"
     # The contents of files of ours that someone had edited, and that go.
     backups: dict[str, bytes] = field(default_factory=dict)
+    # Files that an install gives back, and that the record forgets once it has.
+    released: list[str] = field(default_factory=list)
+    asked_hooks: list[str] = field(default_factory=list)
 
 
 def plan_install(engine: Engine, options: Options, record: InstallRecord) -> Change:
@@ -34,8 +39,11 @@ def plan_install(engine: Engine, options: Options, record: InstallRecord) -> Cha
     planned = engine.plan(options)
     if options.restore_default and installed.holds_default:
         planned = _with_earlier_default(engine, planned, entries)
+    asked = _asked_hooks(planned, options, installed)
+    kept = {*asked, *(path for part in record.parts.values() for path in part.asked_hooks)}
+    released = _unasked_hooks(engine, entries, kept)
     edits = []
-    for edit in planned:
+    for edit in [edit for edit in planned if edit.path not in released]:
         known = entries.get(edit.path)
         if edit.before == edit.after:
             continue
@@ -52,13 +60,56 @@ def plan_install(engine: Engine, options: Options, record: InstallRecord) -> Cha
         entries[edit.path] = replace(entry, runtimes=edit.runtimes)
         edits.append(edit)
     keeps_default = installed.holds_default and not options.restore_default
-    return Change(engine, edits, entries, options, options.set_as_default or keeps_default)
+    change = Change(engine, edits, entries, options, options.set_as_default or keeps_default)
+    change.asked_hooks, change.released = asked, released
+    _give_back(change, released)
+    return change
+
+
+def is_hook(entry: Entry | Edit) -> bool:
+    return entry.kind == "json" and entry.runtimes is None
+
+
+def _asked_hooks(planned: list[Edit], options: Options, installed: Installed) -> list[str]:
+    asked = [edit.path for edit in planned if options.hook and is_hook(edit)]
+    for path, entry in installed.entries.items():
+        # Release 0.1 recorded no wish, but only its nvidia-ctk wrote one of NVIDIA's names.
+        if is_hook(entry) and not entry.original:
+            [written] = _documents(path, entry, entry.written[-1])
+            asked += [path] * (lookup(written.table, ("hook", "args")) != ["gpuhook", "prestart"])
+    return sorted({*asked, *installed.asked_hooks})
+
+
+def _unasked_hooks(engine: Engine, entries: dict[str, Entry], asked: set[str]) -> list[str]:
+    """The entry that release 0.1 gave every Podman, and the drop-in that made Podman read it."""
+    paths = [
+        path
+        for path, entry in entries.items()
+        if os.path.basename(path) == hooks_d.FILE_NAME and not entry.original and path not in asked
+    ]
+    for path in filter(os.path.exists, paths):
+        engine.notes.append(
+            f"{path} is removed, since it let any image take GPUs; ask with --device "
+            "nvidia.com/gpu=ID, or have it back with `gpuhook install --hook`"
+        )
+    drop_ins = [
+        path for path in engine.drop_ins() if path in entries and not entries[path].runtimes
+    ]
+    return [*paths, *drop_ins] if paths and not asked else paths
 
 
 def plan_uninstall(engine: Engine, record: InstallRecord) -> Change:
-    entries = dict(record.parts[engine.name].entries)
+    entries = dict(record.parts.get(engine.name, Installed()).entries)
     change = Change(engine, [], entries, None)
-    for path, entry in entries.items():
+    # Links to a file go before it does.
+    _give_back(change, [*reversed(entries)])
+    return change
+
+
+def _give_back(change: Change, paths: list[str]) -> None:
+    entries = change.entries
+    for path in paths:
+        entry = entries[path]
         before = disk.read(path, entry.kind == "link")
         after = _without_our_part(path, before, entry)
         if before == after:
@@ -69,9 +120,6 @@ def plan_uninstall(engine: Engine, record: InstallRecord) -> Change:
             entries[path] = replace(entry, original=after, written=(before,))
             if _is_all_ours(entry):
                 change.backups[path] = before
-    # Links to a file go before it does.
-    change.edits.reverse()
-    return change
 
 
 def _with_earlier_default(
@@ -102,8 +150,7 @@ def _documents(path: str, entry: Entry, *contents: Content) -> Iterator[Document
 
 def _is_all_ours(entry: Entry) -> bool:
     """A unit, or a hooks.d file: what is left of one without our part would be invalid."""
-    is_hook = entry.kind == "json" and entry.runtimes is None
-    return entry.kind == "whole" or (is_hook and not entry.original)
+    return entry.kind == "whole" or (is_hook(entry) and not entry.original)
 
 
 def _without_our_part(path: str, current: Content, entry: Entry) -> Content:

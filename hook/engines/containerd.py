@@ -2,19 +2,21 @@
 
 import glob
 import os
-import re
 import tomllib
+from dataclasses import replace
 from functools import cached_property, reduce
 from typing import Any
 
 from hook import programs
-from hook.engines import daemons, disk, shim_runtime
-from hook.engines.base import NO_ANSWER, Daemon, Edit, Options, Reader, same_file
-from hook.engines.daemons import Process
+from hook.engines import daemons, disk, distribution, shim_runtime
+from hook.engines.base import NO_ANSWER, Daemon, Edit, Options, Reader, Roster, same_file
+from hook.engines.daemons import EngineError, Process
 from hook.engines.docker import Docker
 from hook.engines.edit import Key, Table, lookup
 from hook.engines.edit.document import Document
 from hook.engines.edit.undo import Runtimes
+from hook.engines.view import View
+from hook.errors import ConfigError
 
 DEFAULT_SOCKET = "/run/containerd/containerd.sock"
 RUNC_TYPE = "io.containerd.runc.v2"
@@ -25,34 +27,68 @@ CRI_PLUGINS = {
     4: "io.containerd.cri.v1.runtime",
 }
 _PROGRAM = ("options", "BinaryName")
-# Docker, k3s and RKE2 start a containerd of their own, and write its file anew each time.
-_GENERATED = re.compile(r"/docker/containerd/|/rancher/")
+K0S_FILE = "/etc/k0s/containerd.toml"
+MICROK8S_TEMPLATE = "containerd-template.toml"
+# The second is filled in by MicroK8s.
+_RUNC_TYPES = ("io.containerd.runc.", "${RUNTIME_TYPE}")
+
+
+def generator_of(path: str) -> str:
+    """The engine that writes this file anew at each start, if one does."""
+    directory, name = os.path.split(path)
+    owner = distribution.owner_of_path(path)
+    if name == "containerd.toml" and os.path.exists(f"{directory}/{MICROK8S_TEMPLATE}"):
+        return "microk8s"
+    if owner in ("k3s", "rke2", "docker"):
+        return owner if name in ("config.toml", "containerd.toml") else ""
+    data = disk.read_file(path)
+    lines = (data or b"").splitlines()
+    is_managed = b"# k0s_managed=true" in lines[:1] or (path == K0S_FILE and data is None)
+    return "k0s" if is_managed or path.startswith("/run/k0s/") else ""
+
+
+def require_lasting(path: str) -> None:
+    if owner := generator_of(path):
+        raise ConfigError(
+            f"{owner} writes {path} anew at each start, so an edit would be lost",
+            f"run `gpuhook install --engine {owner}`",
+        )
+
+
+def major_of(program: str) -> int | None:
+    version = daemons.version_of(program)
+    return version[0] if version else None
+
+
+def own_runtime(documents: list[Document], options: Options, major: int | None) -> str:
+    """The program of the runtime that ours is modelled on."""
+    present, default = _runtimes(documents, major)
+    return distribution.binary_name(_model(present, default, options.runtime_name)) or "runc"
+
+
+def runtime_files(documents: list[Document], major: int | None) -> list[tuple[Document, Runtimes]]:
+    in_force = _in_force(_mentioning(documents), major)
+    return [(one, _runtime_keys(_plugin_key(one, documents[0]))) for one in in_force]
 
 
 def configure(
-    documents: list[Document], options: Options, major: int | None, notes: list[str]
-) -> tuple[Edit, str]:
-    """The edit, and the program that the default runtime uses.
-
-    `documents` are the main file and its imports, in loading order. `major` is containerd's own
-    version, if known.
+    documents: list[Document],
+    options: Options,
+    major: int | None,
+    notes: list[str],
+    target: Document | None = None,
+) -> Edit:
+    """`documents` are the main file and its imports, in loading order, and `target` is one of
+    them; by default the one that would win. `major` is containerd's own version, if known.
     """
     main = documents[0]
-    mentioning = _mentioning(documents)
-    target = mentioning[-1] if mentioning else main
-    tables = [_cri_table(document, main) or {} for document in _in_force(mentioning, major)]
-    cri: Table = reduce(_merge, tables, {})
+    target = target or [main, *_mentioning(documents)][-1]
+    present, default = _runtimes(documents, major)
     if _needs_version(documents):
         main.put(("version",), 2 if major in (1, None) else 3)
 
     plugin = _plugin_key(target, main)
     keys = _runtime_keys(plugin)
-    for document in mentioning:
-        runtimes = (*_plugin_key(document, main), "containerd", "runtimes")
-        for name in document.get(runtimes, dict) or {}:
-            document.get((*runtimes, name, "options"), dict)
-    present: Table = lookup(cri, ("containerd", "runtimes")) or {}
-    default = str(lookup(cri, ("containerd", "default_runtime_name")) or "runc")
     model = _model(present, default, options.runtime_name)
 
     if not present and major in (1, None):
@@ -73,7 +109,20 @@ def configure(
         target.put(keys.default, options.runtime_name)
     if options.enable_cdi:
         target.put((*plugin, "enable_cdi"), True)
-    return Edit.of(target, keys), str(lookup(model, _PROGRAM) or "runc")
+    return Edit.of(target, keys)
+
+
+def _runtimes(documents: list[Document], major: int | None) -> tuple[Table, str]:
+    """The runtimes that the files define, and the default's name."""
+    main, mentioning = documents[0], _mentioning(documents)
+    for document in mentioning:
+        runtimes = (*_plugin_key(document, main), "containerd", "runtimes")
+        for name in document.get(runtimes, dict) or {}:
+            document.get((*runtimes, name, "options"), dict)
+    tables = [_cri_table(document, main) or {} for document in _in_force(mentioning, major)]
+    cri: Table = reduce(_merge, tables, {})
+    default = str(lookup(cri, ("containerd", "default_runtime_name")) or "runc")
+    return lookup(cri, ("containerd", "runtimes")) or {}, default
 
 
 def load(path: str, read: Reader = disk.read_document) -> list[Document]:
@@ -124,7 +173,7 @@ def _needs_version(documents: list[Document]) -> bool:
 
 
 def _is_runc(entry: Table) -> bool:
-    return str(entry.get("runtime_type") or RUNC_TYPE).startswith("io.containerd.runc.")
+    return str(entry.get("runtime_type") or RUNC_TYPE).startswith(_RUNC_TYPES)
 
 
 def _model(present: Table, default: str, name: str) -> Table:
@@ -151,34 +200,73 @@ class Containerd(Daemon):
     name = "containerd"
     programs = ("containerd",)
     default_file, file_flags = "/etc/containerd/config.toml", ("--config", "-config", "-c")
+    runtime_request, cdi_request = "runtime handler", "CDI device"
+    state_directories, namespaces = ("/run/containerd",), "k8s.io"
 
     def __init__(self, config_file: str = "", program: str = "") -> None:
         super().__init__(config_file)
         process = self.process()
-        found = [process.program] if process else programs.find("containerd")
+        found = [process.program] if process else self._installed()
         self.program = program or [*found, "containerd"][0]
+        self._shim = ""
 
-    def _is_meant(self, process: Process) -> bool:
-        if not self.config_file and _GENERATED.search(f"{self.file_of(process)} {process.program}"):
-            return False
-        return super()._is_meant(process) and not {"config", "oci-hook", "publish"} & {
-            *process.args
-        }
+    def process(self) -> Process | None:
+        for process in filter(self._is_meant, distribution.containerds()):
+            if not distribution.owner_of(process):
+                return process
+        return None
 
     def is_found(self) -> bool:
         """The one that Docker's packages bring has no CRI plugin, and so nothing to configure."""
-        return super().is_found() and not self._is_cri_disabled()
+        is_there = self.process() or (self._installed() and not self._rival())
+        return bool(is_there) and not self._is_cri_disabled()
+
+    def is_displaced(self) -> bool:
+        return self.config_file == self.default_file and bool(self._rival())
 
     def plan(self, options: Options) -> list[Edit]:
+        require_lasting(self.config_file)
+        if self.is_displaced():
+            rival = self._rival()
+            cause = (
+                f"the containerd that runs here is {rival}'s, and does not read {self.config_file}"
+            )
+            error = EngineError(cause, f"run `gpuhook install --engine {rival}`")
+            # Scripts for k3s call nvidia-ctk all the same, and NVIDIA's does not fail them.
+            if not (options.by_nvidias_name or options.is_given):
+                raise error
+            self.notes.append(error.message)
         if self._is_cri_disabled():
             self.notes.append("its CRI plugin is disabled, and only that plugin uses the runtime")
-        edit, runtime = configure(self._load(disk.read_document), options, self._major, self.notes)
-        return [edit, *shim_runtime.agree(options, runtime, self.notes)]
+        documents = self._load(disk.read_document)
+        choice = shim_runtime.choose(self, options, own_runtime(documents, options, self._major))
+        self._shim = choice.shim
+        edit = configure(documents, replace(options, shim=choice.shim), self._major, self.notes)
+        return [*choice.links, edit]
 
     def runtime_files(self, read: Reader) -> list[tuple[Document, Runtimes]]:
-        documents = self._load(read)
-        in_force = _in_force(_mentioning(documents), self._major)
-        return [(one, _runtime_keys(_plugin_key(one, documents[0]))) for one in in_force]
+        if generator_of(self.config_file):
+            return []
+        return runtime_files(self._load(read), self._major)
+
+    def can_be_asked(self, process: Process) -> bool:
+        return not self._is_cri_disabled()
+
+    def in_force(self, process: Process) -> Roster | None:
+        return distribution.roster(process, self._address(process))
+
+    def cdi_directories(self, view: View) -> list[str]:
+        version = daemons.version_of(self.program) or (2, 0)
+        is_on, directories = version >= (2, 0), super().cdi_directories(view)
+        for document, keys in self.runtime_files(view.read):
+            plugin = document.get(keys.table[:2], dict)
+            is_on = plugin.get("enable_cdi", is_on)
+            directories = plugin.get("cdi_spec_dirs", directories)
+        return directories if is_on and version >= (1, 7) else []
+
+    def gpus_flag(self, view: View, has_cdi: bool) -> str:
+        by_cdi = (daemons.version_of(self.program) or (2, 0)) >= (2, 3)
+        return "ctr --gpus" * bool(has_cdi if by_cdi else view.find("nvidia-container-cli"))
 
     def config_problem(self, options: Options | None) -> str:
         dump, problem = self._dump()
@@ -186,7 +274,7 @@ class Containerd(Daemon):
             return problem
         plugins = dump.get("plugins", {})
         key = ("containerd", "runtimes", options.runtime_name, *_PROGRAM)
-        if any(lookup(plugin, key) == options.shim for plugin in plugins.values()):
+        if any(lookup(plugin, key) == self._shim for plugin in plugins.values()):
             return ""
         return (
             "`containerd config dump` does not show the new runtime; bring the file and its "
@@ -198,14 +286,26 @@ class Containerd(Daemon):
         clients = programs.find(beside) or programs.find("ctr")
         if not clients:
             return set()
-        address = disk.read_document(self.config_file, "toml").get(("grpc", "address"), str)
-        address = process.path_flag("--address", "-a", default=address or DEFAULT_SOCKET)
-        listing = daemons.run(clients[0], "--address", address, "plugins", "ls")
+        listing = daemons.run(clients[0], "--address", self._address(process), "plugins", "ls")
         if listing.returncode:
             return {NO_ANSWER}
         # containerd stays up when a plugin fails to load.
         rows = [line.split() for line in listing.stdout.splitlines()]
         return {f"its plugin {row[0]}.{row[1]} failed" for row in rows if row[-1:] == ["error"]}
+
+    def _address(self, process: Process) -> str:
+        main = disk.read_document(self.config_file, "toml")
+        newer = lookup(main.table, ("plugins", "io.containerd.server.v1.grpc", "address"))
+        address = newer or main.get(("grpc", "address"), str) or DEFAULT_SOCKET
+        return process.path_flag("--address", "-a", default=str(address))
+
+    def _installed(self) -> list[str]:
+        return [one for one in programs.find("containerd") if not distribution.owner_of_path(one)]
+
+    def _rival(self) -> str:
+        """The distribution whose containerd runs here, where no other does."""
+        owners = [*map(distribution.owner_of, distribution.containerds())]
+        return "" if "" in owners else next((one for one in owners if one != "docker"), "")
 
     def _is_at_stake(self, unit: str) -> bool:
         docker = Docker()
@@ -239,5 +339,4 @@ class Containerd(Daemon):
 
     @cached_property
     def _major(self) -> int | None:
-        version = re.search(r" v?(\d+)\.\d+", daemons.run(self.program, "--version").stdout)
-        return int(version[1]) if version else None
+        return major_of(self.program)

@@ -1,9 +1,13 @@
 """Finding a running engine, asking it questions, and restarting it through systemd."""
 
+import contextlib
 import http.client
 import json
 import os
+import re
 import socket
+import stat
+import struct
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +16,8 @@ from typing import Any
 
 from hook import files, programs
 from hook.errors import GpuhookError
-from hook.linux.processes import pids, status
+from hook.image.confined import Root
+from hook.linux.processes import is_in_our_namespace, pids, status
 
 ANSWER_SECONDS = 30
 RESTART_SECONDS = 180
@@ -42,10 +47,34 @@ class Process:
     def program(self) -> str:
         return os.path.realpath(f"/proc/{self.pid}/exe").removesuffix(" (deleted)")
 
+    @property
+    def name(self) -> str:
+        return files.read_text(f"/proc/{self.pid}/comm").strip()
+
+    def parent(self) -> "Process | None":
+        found = re.search(r"(?m)^PPid:\s*(\d+)", files.read_text(f"/proc/{self.pid}/status"))
+        return _process(int(found[1])) if found else None
+
+    def find(self, program: str) -> os.stat_result | None:
+        """The file that it would run by this path or name, in its own root and on its own PATH."""
+        paths = [program] if "/" in program else [f"{one}/{program}" for one in self.search_path()]
+        with contextlib.suppress(OSError), Root(f"/proc/{self.pid}/root") as root:
+            for found in filter(None, map(root.status, paths)):
+                if stat.S_ISREG(found.st_mode) and found.st_mode & 0o111:
+                    return found
+        return None
+
+    @contextlib.contextmanager
+    def socket(self, address: str) -> Iterator[str]:
+        """A path of ours to a socket in its root."""
+        with Root(f"/proc/{self.pid}/root") as root, root.open(address) as fd:
+            yield f"/proc/self/fd/{fd:d}"
+
     def search_path(self) -> list[str]:
+        """A service's usual one, if it has overwritten its environment, as k3s does."""
         variables = files.read_text(f"/proc/{self.pid}/environ").split("\0")
         path = next((one[len("PATH=") :] for one in variables if one.startswith("PATH=")), "")
-        return [directory for directory in path.split(":") if directory.startswith("/")]
+        return [one for one in (path or programs.FALLBACK_PATH).split(":") if one.startswith("/")]
 
     def could_find(self, program: str) -> bool:
         """Whether a program of that name was on PATH when this process started."""
@@ -91,9 +120,32 @@ def processes(*names: str) -> Iterator[Process]:
             is_here = os.path.samestat(os.stat(f"/proc/{pid}/root"), root)
         except OSError:
             continue
-        if is_ours and is_here:
-            args = files.read_text(f"/proc/{pid}/cmdline").rstrip("\0").split("\0")
-            yield Process(pid, tuple(args), found.started)
+        process = _process(pid) if is_ours and found.state != "Z" else None
+        # A strict snap has a root of its own, and yet is one of this host's services.
+        if process and (is_here or (is_in_our_namespace(pid) and process.unit())):
+            yield process
+
+
+def listener(process: Process, address: str) -> Process | None:
+    """The process behind a socket that `process` uses."""
+    try:
+        with process.socket(address) as path, socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(ANSWER_SECONDS)
+            connection.connect(path)
+            peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    except OSError:
+        return None
+    return _process(struct.unpack("3i", peer)[0])
+
+
+def _process(pid: int) -> Process | None:
+    args = files.read_text(f"/proc/{pid}/cmdline").rstrip("\0").split("\0")
+    return Process(pid, tuple(args), found.started) if (found := status(pid)) else None
+
+
+def version_of(program: str) -> tuple[int, int] | None:
+    found = re.search(r" v?(\d+)\.(\d+)", run(program, "--version").stdout)
+    return (int(found[1]), int(found[2])) if found else None
 
 
 def run(*command: str, seconds: float = ANSWER_SECONDS) -> subprocess.CompletedProcess[str]:
@@ -140,8 +192,8 @@ def restart(unit: str) -> None:
         raise EngineError(f"{unit} did not start (see journalctl -u {unit})")
 
 
-def wait_until(condition: Callable[[], object]) -> bool:
-    deadline = time.monotonic() + ANSWER_SECONDS
+def wait_until(condition: Callable[[], object], seconds: float = ANSWER_SECONDS) -> bool:
+    deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             return False
@@ -149,18 +201,26 @@ def wait_until(condition: Callable[[], object]) -> bool:
     return True
 
 
-def get_json(socket_path: str, resource: str) -> dict[str, Any] | None:
+def get(process: Process, address: str, resource: str) -> bytes | None:
     """An engine's answer over HTTP on its socket, or None."""
     connection = http.client.HTTPConnection("localhost")
     try:
         connection.sock = socket.socket(socket.AF_UNIX)
         connection.sock.settimeout(ANSWER_SECONDS)
-        connection.sock.connect(socket_path)
+        with process.socket(address) as path:
+            connection.sock.connect(path)
         connection.request("GET", resource)
         response = connection.getresponse()
-        answer = json.loads(response.read()) if response.status == http.client.OK else None
-    except (OSError, ValueError, http.client.HTTPException):
+        return response.read() if response.status == http.client.OK else None
+    except (OSError, http.client.HTTPException):
         return None
     finally:
         connection.close()
+
+
+def get_json(process: Process, address: str, resource: str) -> dict[str, Any] | None:
+    try:
+        answer = json.loads(get(process, address, resource) or b"")
+    except ValueError:
+        return None
     return answer if isinstance(answer, dict) else None

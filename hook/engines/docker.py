@@ -2,18 +2,23 @@
 
 import os
 import signal
+from dataclasses import replace
 from typing import Any
 
 from hook import programs
-from hook.engines import daemons, disk
-from hook.engines.base import NO_ANSWER, Daemon, Edit, Options, Reader
+from hook.engines import daemons, disk, shim_runtime
+from hook.engines.base import NO_ANSWER, Daemon, Edit, Options, Reader, Roster
 from hook.engines.daemons import EngineError, Process
 from hook.engines.edit import lookup
 from hook.engines.edit.document import Document
 from hook.engines.edit.undo import Runtimes
+from hook.engines.view import View
 from hook.errors import ConfigError
 
 DEFAULT_SOCKET = "/var/run/docker.sock"
+_CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
+# The shim cannot put a GPU into these.
+_SANDBOXES = ("runsc", "kata")
 RUNTIMES = Runtimes(("runtimes",), ("path",), ("default-runtime",))
 _FLAGS = {"runtimes": "--add-runtime", "default-runtime": "--default-runtime"}
 _CDI = ("features", "cdi")
@@ -37,12 +42,15 @@ class Docker(Daemon):
     programs = ("dockerd",)
     builtin_default = "runc"
     default_file, file_flags = "/etc/docker/daemon.json", ("--config-file",)
+    runtime_request, cdi_request = "--runtime", "--device"
+    state_directories, namespaces = ("/run/containerd", "/run/docker/containerd/daemon"), "moby"
 
     def plan(self, options: Options) -> list[Edit]:
         document = disk.read_document(self.config_file, "json")
         had_runtime = document.get((*RUNTIMES.table, options.runtime_name))
         had_cdi = document.get(_CDI) if options.enable_cdi else True
-        configure(document, options)
+        choice = shim_runtime.choose(self, options, self._own_runtime(document))
+        configure(document, replace(options, shim=choice.shim))
         if process := self.process():
             for key, flag in _FLAGS.items():
                 if key in document.table and process.flags(flag):
@@ -53,7 +61,45 @@ class Docker(Daemon):
                     )
             # For `--gpus`, dockerd looks for the hook only when it starts.
             self.must_restart = not had_cdi or not (had_runtime or process.could_find(_HOOK))
-        return [Edit.of(document, RUNTIMES)]
+        return [*choice.links, Edit.of(document, RUNTIMES)]
+
+    def _own_runtime(self, document: Document) -> str:
+        process = self.process()
+        flagged = process.flags(_FLAGS["default-runtime"]) if process else []
+        name = [document.get(RUNTIMES.default, str) or self.builtin_default, *flagged][-1]
+        path = str(lookup(document.table, (*RUNTIMES.table, name, *RUNTIMES.program)) or "")
+        is_sandbox = any(word in os.path.basename(path) for word in _SANDBOXES)
+        return path if path and not is_sandbox else self.builtin_default
+
+    def caller(self, process: Process) -> Process:
+        address = process.path_flag("--containerd", default=_CONTAINERD_SOCKET)
+        found = daemons.listener(process, address)
+        return found if found and found.name == "containerd" else process
+
+    def can_be_asked(self, process: Process) -> bool:
+        return bool(self._address(process))
+
+    def in_force(self, process: Process) -> Roster | None:
+        if (info := self._info(process)) is None:
+            return None
+        return Roster(_added_paths(info.get("Runtimes") or {}), str(info.get("DefaultRuntime")))
+
+    def cdi_directories(self, view: View) -> list[str]:
+        document, version = view.read(self.config_file, "json"), self._version()
+        chosen = document.get(_CDI)
+        if version < (25, 0) or not (version >= (28, 2) if chosen is None else chosen):
+            return []
+        listed = document.get(("cdi-spec-dirs",), list)
+        return super().cdi_directories(view) if listed is None else [*map(str, listed)]
+
+    def gpus_flag(self, view: View, has_cdi: bool) -> str:
+        process = self.process()
+        by_cdi = has_cdi and self._version() >= (29, 2) and view.find("nvidia-cdi-hook", process)
+        return "--gpus" * bool(by_cdi or view.find(_HOOK, process))
+
+    def _version(self) -> tuple[int, int]:
+        process = self.process()
+        return daemons.version_of(process.program if process else "dockerd") or (28, 2)
 
     def runtime_files(self, read: Reader) -> list[tuple[Document, Runtimes]]:
         return [(read(self.config_file, "json"), RUNTIMES)]
@@ -86,7 +132,7 @@ class Docker(Daemon):
         edit = Edit.of(interim, RUNTIMES)
         return edit if edit.before != edit.after else None
 
-    def reload(self, process: Process) -> bool:
+    def reload(self, process: Process, is_edited: bool) -> bool:
         table = disk.read_document(self.config_file, "json").table
         if self._info(process) is None:
             return False
@@ -111,6 +157,11 @@ class Docker(Daemon):
         return ""
 
     def _info(self, process: Process) -> dict[str, Any] | None:
+        address = self._address(process)
+        return daemons.get_json(process, address, "/info") if address else None
+
+    def _address(self, process: Process) -> str:
+        """Empty if it listens only on the network."""
         hosts = process.flags("-H", "--host")
         try:
             hosts += disk.read_document(self.config_file, "json").get(("hosts",), list) or []
@@ -118,8 +169,8 @@ class Docker(Daemon):
             pass
         named = [str(host)[len("unix://") :] for host in hosts if str(host).startswith("unix://")]
         if hosts and not named and not any(str(host).startswith("fd://") for host in hosts):
-            return None
-        return daemons.get_json([*named, ""][0] or DEFAULT_SOCKET, "/info")
+            return ""
+        return [*named, ""][0] or DEFAULT_SOCKET
 
 
 def _is_in_force(table: dict[str, Any], info: dict[str, Any] | None) -> bool:

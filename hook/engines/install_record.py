@@ -44,6 +44,8 @@ class Installed:
     holds_default: bool = False
     # Uninstalled, but `stale_process` may still call the shim.
     is_leaving: bool = False
+    # The hooks.d entries that someone asked for, which a plain install leaves. Stored only if any.
+    asked_hooks: list[str] = field(default_factory=list)
 
 
 class InstallRecord:
@@ -110,7 +112,10 @@ def _dump_part(part: Installed) -> dict[str, Any]:
         }
         for path, entry in part.entries.items()
     }
-    return {**vars(part), "entries": entries}
+    stored = {**vars(part), "entries": entries}
+    if not part.asked_hooks:
+        del stored["asked_hooks"]
+    return stored
 
 
 def _load_part(entries: dict[str, Any], **rest: Any) -> Installed:

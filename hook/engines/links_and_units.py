@@ -6,9 +6,10 @@ A package brings both. From a tarball or a wheel, `install` makes them.
 import os
 
 from hook import programs
-from hook.engines import daemons, disk, units
+from hook.engines import daemons, disk, own, units
 from hook.engines.base import Edit, Engine, Options, same_file
 from hook.engines.disk import Link
+from hook.engines.install_record import Installed
 
 # It comes before /usr/bin on PATH, so NVIDIA's programs are hidden and need not be removed.
 LINK_DIRECTORY = "/usr/local/bin"
@@ -30,6 +31,22 @@ class LinksAndUnits(Engine):
             *(self._units() if self._with_units else []),
         ]
 
+    def strays(self, part: Installed | None, has_record: bool) -> list[Edit]:
+        """Those that the record does not know. Beside a whole record, a link is the user's own."""
+        known = part.entries if part else {}
+        texts = [f"/etc/{name}" for name in units.texts("")]
+        edits = [
+            Edit(path, "whole", disk.read_file(path), None)
+            for path in texts
+            if path not in known and os.path.isfile(path) and not os.path.islink(path)
+        ]
+        links = [_wanted(unit) for unit in (units.SERVICE, units.PATH) if edits]
+        if edits or not has_record:
+            paths = [f"{self._link_directory}/{name}" for name in programs.NAMES]
+            links += [path for path in paths if os.path.islink(path) and _leads_to_gpuhook(path)]
+        unknown = [path for path in links if path not in known and os.path.islink(path)]
+        return [*(Edit(path, "link", disk.read(path, True), None) for path in unknown), *edits]
+
     def _links(self) -> list[Edit]:
         if not disk.is_writable(self._link_directory):
             self.notes.append(
@@ -39,8 +56,8 @@ class LinksAndUnits(Engine):
             return []
         edits = []
         for name in programs.NAMES:
-            target = programs.own(name)
-            if not os.path.exists(target) or _is_first_on_path(name, target):
+            target = own.program(name)
+            if not os.path.exists(programs.own(name)) or _is_first_on_path(name, target):
                 continue
             path = f"{self._link_directory}/{name}"
             before = disk.read(path, is_link=True)
@@ -60,12 +77,12 @@ class LinksAndUnits(Engine):
             return []
         edits = [
             Edit(f"/etc/{name}", "whole", disk.read_file(f"/etc/{name}"), text.encode())
-            for name, text in units.texts(programs.own()).items()
+            for name, text in units.texts(own.program()).items()
             # `systemctl mask` links a unit to /dev/null.
             if not os.path.islink(f"/etc/{name}")
         ]
         for unit in units.SERVICE, units.PATH:
-            path = f"{_UNIT_DIRECTORY}/{units.WANTED_BY}.wants/{unit}"
+            path = _wanted(unit)
             link = Link(f"{_UNIT_DIRECTORY}/{unit}")
             edits.append(Edit(path, "link", disk.read(path, is_link=True), link))
         return edits
@@ -83,7 +100,18 @@ def sync_units() -> None:
         daemons.run("systemctl", "--no-block", "start", units.PATH)
 
 
+def _wanted(unit: str) -> str:
+    return f"{_UNIT_DIRECTORY}/{units.WANTED_BY}.wants/{unit}"
+
+
+def _leads_to_gpuhook(link: str) -> bool:
+    """To any copy of it, even one that has gone. pip's own link to the command is not ours."""
+    directory, name = os.path.split(os.readlink(link))
+    if not programs.is_bundle() and os.path.basename(link) == name:
+        return False
+    return name.startswith("gpuhook") or directory.endswith("/compat")
+
+
 def _is_first_on_path(name: str, target: str) -> bool:
     """On a service's PATH, which is not the caller's."""
-    paths = [f"{directory}/{name}" for directory in programs.FALLBACK_PATH.split(":")]
-    return any(same_file(path, target) for path in [*filter(os.path.exists, paths)][:1])
+    return any(same_file(path, target) for path in own.find_as_service(name)[:1])

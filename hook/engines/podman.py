@@ -1,60 +1,68 @@
-"""Podman: an entry in a hooks.d directory that it reads. It has no daemon to restart."""
+"""Podman: it needs only the CDI spec. It has no daemon to restart."""
 
 import glob
 import os
 import re
 
 from hook import programs
-from hook.engines import daemons, disk
-from hook.engines.base import Edit, Engine, Options
-from hook.engines.edit import lookup
-from hook.engines.edit.document import Document
+from hook.engines import daemons, disk, hooks_d
+from hook.engines.base import DROP_IN_STEM, Edit, Engine, Options
+from hook.engines.view import View
 
-# The only directory that Podman reads unasked, with and without root.
-DEFAULT_DIRECTORY = "/usr/share/containers/oci/hooks.d"
-LOCAL_DIRECTORY = "/etc/containers/oci/hooks.d"
-FILE_NAME = "gpuhook.json"
 DEFAULT_FILE = "/etc/containers/containers.conf"
 _VENDOR_FILE = "/usr/share/containers/containers.conf"
 _HOOKS_DIR = ("engine", "hooks_dir")
 
 
-def hook_entry(document: Document, program: str, name: str = "gpuhook") -> Edit:
-    """Point a hooks.d file at gpuhook. The conditions of an existing one stay."""
-    is_new = not document.table
-    if is_new:
-        document.put(("version",), "1.0.0")
-    document.put(("hook", "path"), program)
-    document.put(("hook", "args"), [name, "prestart"])
-    # With no env of its own, a hook could inherit one that is not the host's.
-    if not document.get(("hook", "env"), list):
-        document.put(("hook", "env"), [f"PATH={programs.FALLBACK_PATH}"])
-    if is_new:
-        document.put(("when", "always"), True)
-        document.put(("stages",), ["prestart"])
-    return Edit.of(document)
-
-
 class Podman(Engine):
     name = "podman"
     programs = ("podman",)
+    takes_hooks = True
+    cdi_request = "--device"
 
     def plan(self, options: Options) -> list[Edit]:
         if options.set_as_default:
-            self.notes.append("it needs no default runtime: the hook sees every container")
-        main = self.config_file or DEFAULT_FILE
-        reported = [] if self.config_file else _reported_directories()
-        directories = reported or _configured_directories(main) or [DEFAULT_DIRECTORY]
-        edits = []
-        if not any(map(disk.is_writable, directories)):
-            directories = [*directories, LOCAL_DIRECTORY]
-            drop_in = disk.read_document(f"{main}.d/zz-gpuhook.conf", "toml")
+            self.notes.append("it has no default runtime to set; --hook serves every container")
+        if self._version() == (5, 5):
+            self.notes.append(
+                "Podman 5.5 reads CDI specs only from /etc/cdi; give it --cdi-spec-dir "
+                "/var/run/cdi, or upgrade it"
+            )
+        present = self.hook_directories(View())
+        directories = hooks_d.with_a_writable(present, options)
+        edits = hooks_d.plan(directories, options, self.notes)
+        if directories != present:
+            drop_in = disk.read_document(self._drop_in, "toml")
             drop_in.put(_HOOKS_DIR, directories)
             edits.append(Edit.of(drop_in))
-        writable = [*filter(disk.is_writable, directories)]
-        paths = _existing_entries(writable) or [f"{[*writable, LOCAL_DIRECTORY][0]}/{FILE_NAME}"]
-        documents = [disk.read_document(path, "json") for path in paths]
-        return [*(hook_entry(document, programs.own()) for document in documents), *edits]
+        return edits
+
+    def drop_ins(self) -> list[str]:
+        return [self._drop_in]
+
+    def hook_directories(self, view: View) -> list[str]:
+        listed = view.read(self._drop_in, "toml").get(_HOOKS_DIR, list)
+        if listed and view.data(self._drop_in) != disk.read_file(self._drop_in):
+            return [*map(str, listed)]  # Podman has yet to see it.
+        reported = [] if self.config_file else _reported_directories()
+        main = self.config_file or DEFAULT_FILE
+        return reported or _configured_directories(main) or [hooks_d.DEFAULT_DIRECTORY]
+
+    def cdi_directories(self, view: View) -> list[str]:
+        main = view.read(self.config_file or DEFAULT_FILE, "toml")
+        usual = super().cdi_directories(view)
+        listed = main.get(("engine", "cdi_spec_dirs"), list)
+        return [*map(str, listed or (usual[:1] if self._version() == (5, 5) else usual))]
+
+    def gpus_flag(self, view: View, has_cdi: bool) -> str:
+        return "--gpus" * (has_cdi and (self._version() or (5, 0)) >= (5, 0))
+
+    @property
+    def _drop_in(self) -> str:
+        return f"{self.config_file or DEFAULT_FILE}.d/{DROP_IN_STEM}.conf"
+
+    def _version(self) -> tuple[int, int] | None:
+        return daemons.version_of("podman")
 
 
 class HooksFile(Podman):
@@ -67,7 +75,7 @@ class HooksFile(Podman):
 
     def plan(self, options: Options) -> list[Edit]:
         document = disk.read_document(self._path, "json")
-        return [hook_entry(document, self._program, os.path.basename(self._program))]
+        return [hooks_d.entry(document, self._program, os.path.basename(self._program))]
 
 
 def _reported_directories() -> list[str]:
@@ -85,17 +93,6 @@ def _configured_directories(main: str) -> list[str]:
         listed = disk.read_document(path, "toml").get(_HOOKS_DIR, list)
         if listed is not None:
             appends = {"append": True} in listed
-            inherited = (directories or [DEFAULT_DIRECTORY]) if appends else []
+            inherited = (directories or [hooks_d.DEFAULT_DIRECTORY]) if appends else []
             directories = inherited + [item for item in listed if isinstance(item, str)]
     return [os.path.normpath(directory) for directory in directories]
-
-
-def _existing_entries(directories: list[str]) -> list[str]:
-    """Ours, and NVIDIA's, which we take over so that no container is served twice."""
-    found = []
-    for directory in directories:
-        for path in sorted(glob.glob(f"{glob.escape(directory)}/*.json")):
-            program = lookup(disk.read_document(path, "json").table, ("hook", "path"))
-            if os.path.basename(str(program)) in ("gpuhook", *programs.HOOK_NAMES):
-                found.append(path)
-    return found

@@ -6,14 +6,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hook import programs
-from hook.engines import disk
-from hook.engines.base import Engine, Reader, same_file
+from hook.engines import disk, own
+from hook.engines.base import Engine, Reader
 from hook.engines.change import Change
 from hook.engines.edit import lookup
-from hook.engines.edit.document import Document, Syntax
+from hook.engines.view import View, place
 from hook.errors import ConfigError, quote
-
-_IN_A_BUNDLE = ("/gpuhook-runtime", *(f"/compat/{name}" for name in programs.SHIM_NAMES))
 
 
 class _Setting(NamedTuple):
@@ -54,7 +52,7 @@ class _Roster:
         elsewhere = [] if "/" in program else self._engines_path or []
         names = [*(f"{directory}/{program}" for directory in elsewhere), program]
         found = [path for name in names for path in programs.find(name)]
-        return [path for path in found if _place(path) not in without]
+        return [path for path in found if place(path) not in without]
 
     def can_judge(self, program: str) -> bool:
         """An engine that does not run has a PATH that nobody can tell."""
@@ -65,18 +63,14 @@ def require_working_engines(changes: Sequence[Change]) -> None:
     """Raises before anything is written. What was wrong already is no obstacle."""
     edits = [edit for change in changes for edit in change.edits]
     results = {edit.path: edit.after for edit in edits}
-    links = {_place(edit.path) for edit in edits if edit.kind == "link" and edit.after is None}
-
-    def read_result(path: str, syntax: Syntax) -> Document:
-        content = results[path] if path in results else disk.read_file(path)
-        return Document(path, content if isinstance(content, bytes) else None, syntax)
+    links = {place(edit.path) for edit in edits if edit.kind == "link" and edit.after is None}
 
     for change in changes:
         if change.options and not (change.options.restore_default and change.edits):
             continue
         try:
             now = _Roster(change.engine, disk.read_document)
-            then = _Roster(change.engine, read_result)
+            then = _Roster(change.engine, View(results).read)
         except ConfigError:
             continue  # The engine cannot read them either, as the transaction will say.
         if change.options is None:
@@ -89,7 +83,7 @@ def require_working_engines(changes: Sequence[Change]) -> None:
 def _require_no_shim(then: _Roster) -> None:
     """gpuhook's files may be deleted next."""
     for program, path in then.every_value:
-        if f"/{program}".endswith(_IN_A_BUNDLE):
+        if own.is_own_path(program):
             raise ConfigError(
                 f"{path} would still call {os.path.basename(program)}, in a copy of the runtime "
                 "that install did not make",
@@ -119,8 +113,7 @@ def _lingering_default(change: Change, then: _Roster, links: set[str]) -> str:
         return f"{name} stays the default runtime, since {path} says so" if is_ours else ""
     # A package's link. Whatever replaces the package may bring a program of that name.
     for found in then.find(then.default_program, links)[:1]:
-        ours = programs.own(os.path.basename(found))
-        if programs.has_shim_name(found) and same_file(found, ours):
+        if programs.has_shim_name(found) and own.is_gpuhook(found):
             return (
                 f"its default runtime still calls gpuhook, as {found}; before gpuhook's files "
                 f"go, name another default in {path}, or put NVIDIA's toolkit in their place"
@@ -134,8 +127,3 @@ def _texts(value: object) -> Iterator[str]:
     elif isinstance(value, dict):
         for inner in value.values():
             yield from _texts(inner)
-
-
-def _place(path: str) -> str:
-    """Where a link itself is, whichever way leads to its directory."""
-    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))

@@ -10,7 +10,7 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,14 +34,17 @@ class Bundles:
         files.make_directories(str(self.shelf))
         return files.lock(str(self.shelf / _LOCK))
 
-    def add(self, source: Path) -> Path:
-        """A sound copy of `source`. One that is damaged is passed over, and pruned in its turn."""
-        wanted = digest(source)
+    def add(self, source: Path, parts: Collection[str] = ()) -> Path:
+        """A sound copy of `source`, or of the `parts` of it that are named.
+
+        One that is damaged is passed over, and pruned in its turn.
+        """
+        wanted = digest(source, parts)
         stem = f"{__version__}-{wanted[:12]}"
         for attempt in itertools.count():
             copy = self.shelf / (f"{stem}.{attempt}" if attempt else stem)
             if not copy.exists():
-                self._copy(source, copy)
+                self._copy(source, copy, parts)
                 break
             if digest(copy) == wanted:
                 break
@@ -84,11 +87,11 @@ class Bundles:
         with suppress(OSError):
             self.directory.rmdir()
 
-    def _copy(self, source: Path, copy: Path) -> None:
+    def _copy(self, source: Path, copy: Path, parts: Collection[str]) -> None:
         draft = self.shelf / _DRAFT
         shutil.rmtree(draft, ignore_errors=True)
         try:
-            _copy_tree(source, draft)
+            _copy_tree(source, draft, parts)
             draft.rename(copy)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -106,9 +109,9 @@ class Bundles:
         _flush(self.directory)
 
 
-def digest(root: Path) -> str:
+def digest(root: Path, parts: Collection[str] = ()) -> str:
     total = hashlib.sha256()
-    for path in _walk(root):
+    for path in _walk(root, parts):
         if path.is_symlink():
             content = f"link {os.readlink(path)}"
         elif path.is_dir():
@@ -120,8 +123,8 @@ def digest(root: Path) -> str:
     return total.hexdigest()
 
 
-def _walk(directory: Path) -> Iterator[Path]:
-    for path in sorted(directory.iterdir()):
+def _walk(directory: Path, parts: Collection[str] = ()) -> Iterator[Path]:
+    for path in sorted([directory / name for name in parts] or directory.iterdir()):
         yield path
         if path.is_dir() and not path.is_symlink():
             yield from _walk(path)
@@ -131,10 +134,10 @@ def _mode(file: Path) -> int:
     return 0o755 if file.stat().st_mode & 0o100 else 0o644
 
 
-def _copy_tree(source: Path, target: Path) -> None:
+def _copy_tree(source: Path, target: Path, parts: Collection[str]) -> None:
     """Without the image's extended attributes, and flushed: a power cut must not spoil it."""
     files.make_directories(str(target))
-    for path in _walk(source):
+    for path in _walk(source, parts):
         copy = target / path.relative_to(source)
         if path.is_symlink():
             copy.symlink_to(os.readlink(path))

@@ -9,11 +9,11 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hook import files, log, paths
+from hook import files, log, paths, programs
 from hook.config import Config
-from hook.engines import install_record
+from hook.engines import install_record, links_and_units, own
 from hook.errors import GpuhookError
-from hook.node import chart_config, usage
+from hook.node import chart_config, tarball, usage
 from hook.node.bundles import Bundles
 
 LOCK = f"{paths.SYSTEM_RUN_DIR}/node.lock"
@@ -57,7 +57,7 @@ def uninstall(bundles: Bundles, bundle: Path, ready_file: str) -> None:
             files.remove(ready_file)
         chart_config.apply("")
         if reason := _why_still_needed(bundles):
-            _remove_at_boot([*map(str, bundles.paths()), store])
+            _remove_at_boot([*map(str, bundles.paths()), store, *_links_in_use(bundles)])
             log.report(f"{reason}, so it stays until the next boot")
             return
         shutil.rmtree(store, ignore_errors=True)
@@ -67,8 +67,15 @@ def uninstall(bundles: Bundles, bundle: Path, ready_file: str) -> None:
         log.report(f"removed gpuhook from {bundles.directory}")
 
 
+def _links_in_use(bundles: Bundles) -> list[str]:
+    """What `uninstall` has left, because containers or an engine still call the shim by it."""
+    links = [f"{links_and_units.LINK_DIRECTORY}/{name}" for name in programs.SHIM_NAMES]
+    ours = [one for one in links if os.path.islink(one) and bundles.is_called_by(os.readlink(one))]
+    return [*ours, *filter(os.path.exists, [own.RUNTIMES_DIRECTORY])]
+
+
 def _why_still_needed(bundles: Bundles) -> str:
-    if any(map(bundles.is_called_by, usage.container_records())):
+    if _links_in_use(bundles) or any(map(bundles.is_called_by, usage.container_records())):
         return f"running containers still need {bundles.directory} in order to stop"
     if waiting := install_record.InstallRecord(install_record.SYSTEM_DIRECTORY).parts:
         return f"{' and '.join(waiting)} may call {bundles.directory} until restarted"
@@ -84,8 +91,9 @@ def _remove_at_boot(paths: Sequence[str]) -> None:
 def _run(bundle: Path, *arguments: str) -> None:
     # In a session of its own, a signal for the pod's process group does not reach it.
     command = [str(bundle / "bin/gpuhook"), *arguments]
+    environment = {**os.environ, tarball.SETTLED_VARIABLE: "1"}
     if subprocess.run(
-        command, stdin=subprocess.DEVNULL, start_new_session=True, check=False
+        command, stdin=subprocess.DEVNULL, env=environment, start_new_session=True, check=False
     ).returncode:
         raise NodeError(f"`gpuhook {arguments[0]}` failed", "mend what it names above")
 

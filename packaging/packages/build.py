@@ -127,7 +127,7 @@ def build_tarball(root: Path, release: str, output: Path) -> Path:
         return member.replace(uid=0, gid=0, uname="root", gname="root", deep=False)
 
     extras = root.with_name("extras")
-    add_extras(extras, "/opt/gpuhook")
+    add_extras(extras, "/opt/gpuhook/current")
     tarball = output / f"gpuhook-{__version__}-linux-{MACHINE}.tar.gz"
     with tarfile.open(tarball, "w:gz", compresslevel=6) as archive:
         archive.add(root / HOME, "gpuhook", filter=as_root)

@@ -3,7 +3,9 @@
 import functools
 import json
 import os
+import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from tests.lab import parts, system
 from tests.lab.base import (
     BUNDLE,
     CACHE,
+    SOURCES,
     STATE,
     SYSTEM_PATH,
     checked,
@@ -48,7 +51,14 @@ _TOUCHED = (
     "/etc/containerd",
     "/etc/containers",
     "/etc/crio",
+    "/etc/k0s",
     "/etc/rancher",
+    "/var/lib/k0s",
+    "/var/lib/rancher",
+    "/var/snap/microk8s",
+    "/run/crio",
+    "/run/k0s",
+    "/run/k3s",
     "/usr/share/containers",
     "/var/lib/containerd",
     "/var/lib/containers",
@@ -56,6 +66,20 @@ _TOUCHED = (
     "/run/docker",
     "/run/libpod",
 )
+_MICROK8S_TEMPLATE = """\
+version = 2
+[plugins."io.containerd.grpc.v1.cri".containerd]
+  # Filled in at each start.
+  default_runtime_name = "${RUNTIME}"
+  [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+    runtime_type = "${RUNTIME_TYPE}"
+  [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.nvidia-container-runtime]
+    runtime_type = "${RUNTIME_TYPE}"
+    [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.nvidia-container-runtime.options]
+      BinaryName = "nvidia-container-runtime"
+[plugins."io.containerd.grpc.v1.cri".cni]
+  conf_dir = "${SNAP_DATA}/args/cni-network"
+"""
 _ENV = {"PATH": SYSTEM_PATH, "HOME": "/root"}
 
 
@@ -85,6 +109,16 @@ def product_files():
         "etc/udev/rules.d/*gpuhook*",
     )
     return [path for pattern in patterns for path in Path("/").glob(pattern)]
+
+
+def part(result, name):
+    """One engine's share of what `install --json` or `uninstall --json` has printed."""
+    return next(one for one in json.loads(checked(result).stdout)["parts"] if one["name"] == name)
+
+
+def refusal(result):
+    assert result.returncode == 1 and len(result.stderr.splitlines()) == 1, result.stderr
+    return result.stderr
 
 
 def report_of(result):
@@ -127,7 +161,7 @@ class Engines:
             f"[Service]\nExecStart={shlex.join(map(str, command))}\nDelegate=yes\n{settings}\n"
             f"StandardOutput=append:{self.host.scratch}/{name}.log\n",
         )
-        self.host.cleanups.callback(unit.unlink)
+        self.host.cleanups.callback(unit.unlink, missing_ok=True)
         self.host.cleanups.callback(run, "systemctl", "stop", name)
         sh("systemctl", "daemon-reload")
         run("systemctl", "reset-failed", name)
@@ -157,6 +191,49 @@ class Engines:
             sh("cp", "--archive", image_root(), root)
         self.host.cleanups.callback(self.ctr, "task", "delete", "--force", name)
         return self.ctr("run", *flags, f"--env=PATH={SYSTEM_PATH}", "--rootfs", root, name, *args)
+
+    def last_start(self, name):
+        """What a service's containerd has logged since it last started, its settings included."""
+        return self.log(name).rpartition('msg="starting containerd"')[2]
+
+    def logged_default(self, name):
+        return re.search(r"(?i)DefaultRuntimeName\W+(\w+)", self.last_start(name))[1]
+
+    # Stand-ins.
+
+    def serve_stand_in(self, name, programs="/usr/bin", settings=""):
+        variables = f"Environment=PATH={programs}:{SYSTEM_PATH} SCRATCH={self.host.scratch}"
+        command = (sys.executable, SOURCES / "engine_stand_ins.py", name)
+        self.serve(name, *command, settings=f"KillMode=process\n{variables}\n{settings}")
+
+    def distribution_programs(self, name):
+        """A distribution has its own containerd and runc, which are on nobody else's PATH."""
+        directory, names = self.host.scratch / f"{name}-bin", PARTS[self.age]
+        directory.mkdir()
+        (directory / "runc").symlink_to(runtime_program(names["runc"]))
+        for program in PROGRAMS["containerd"]:
+            (directory / program).symlink_to(parts.path(names["containerd"]) / "bin" / program)
+        return directory
+
+    def start_distribution(self, name):
+        if name == "microk8s":
+            write("/var/snap/microk8s/77/args/containerd-template.toml", _MICROK8S_TEMPLATE)
+            os.symlink("77", "/var/snap/microk8s/current")
+        self.serve_stand_in(name, self.distribution_programs(name))
+        self._await_containerd(name)
+
+    def restart_distribution(self, name):
+        sh("systemctl", "stop", name)
+        (self.host.scratch / f"{name}.log").write_text("")
+        sh("systemctl", "start", name)
+        self._await_containerd(name)
+
+    def _await_containerd(self, name):
+        wait_for(lambda: "successfully booted" in self.last_start(name), f"{name} to start", 30)
+
+    def start_crio(self, settings=""):
+        self.serve_stand_in("crio", settings=settings)
+        wait_for(Path("/run/crio/crio.sock").exists, "the stand-in to listen")
 
     # Docker.
 

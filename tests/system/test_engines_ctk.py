@@ -14,7 +14,7 @@ from tests.lab.host import NVIDIA_CONFIG
 
 pytestmark = pytest.mark.labs("v1")
 engines = lab_engines.engines
-SHIM = str(BUNDLE / "bin/gpuhook-runtime")
+SHIM = str(BUNDLE / "compat/nvidia-container-runtime")
 
 
 @pytest.fixture

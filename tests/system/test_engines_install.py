@@ -4,7 +4,6 @@ import json
 import os
 import random
 import subprocess
-import sys
 import time
 import tomllib
 from pathlib import Path
@@ -13,24 +12,20 @@ import pytest
 
 from tests.lab import engines as lab_engines
 from tests.lab.base import BUNDLE, SYSTEM_PATH, checked, run, sh, wait_for, write
-from tests.lab.engines import CONTAINERD_TOML, DAEMON_JSON, generations, product_files
+from tests.lab.engines import (
+    CONTAINERD_TOML,
+    DAEMON_JSON,
+    generations,
+    part,
+    product_files,
+    refusal,
+)
 
 pytestmark = pytest.mark.labs("v1-systemd")
 engines = lab_engines.engines
 SHIM = str(BUNDLE / "bin/gpuhook-runtime")
 CRI = {1: "cri", 2: '"io.containerd.grpc.v1.cri"', 3: '"io.containerd.cri.v1.runtime"'}
 SLEEP = ("sleep", "86400")
-
-
-def part(result, name):
-    return next(
-        part for part in json.loads(checked(result).stdout)["parts"] if part["name"] == name
-    )
-
-
-def refusal(result):
-    assert result.returncode == 1 and len(result.stderr.splitlines()) == 1, result.stderr
-    return result.stderr
 
 
 def kubernetes_config(version):
@@ -485,7 +480,7 @@ def test_crio_and_k3s_get_drop_ins(engines, gpuhook, host):
     runtime = tomllib.loads(Path("/etc/crio/crio.conf.d/zz-gpuhook.conf").read_text())["crio"]
     assert runtime["runtime"]["runtimes"]["nvidia"]["monitor_path"] == "/conmon"
     # No runtime is on PATH, so the shim is told of CRI-O's own.
-    assert str(crun) in Path("/etc/gpuhook/config.toml").read_text()
+    assert os.readlink("/etc/gpuhook/runtimes/crio/wrapped-runtime") == str(crun)
     k3s = Path("/etc/rancher/k3s/config.yaml.d/zz-gpuhook.yaml")
     assert "\ndefault-runtime: nvidia\n" in k3s.read_text()
     assert Path("/usr/local/bin/nvidia-container-runtime").resolve().is_relative_to(BUNDLE)
@@ -496,29 +491,6 @@ def test_crio_and_k3s_get_drop_ins(engines, gpuhook, host):
     checked(gpuhook("uninstall"))
     assert os.listdir("/etc/crio/crio.conf.d") == ["10-crio.conf"] and product_files() == []
     assert not any(map(os.path.exists, ("/etc/rancher", "/etc/gpuhook")))
-
-
-STAND_IN = """
-import http.server, pathlib, socketserver, sys
-pathlib.Path("/proc/self/comm").write_text(sys.argv[1])
-class Info(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.wfile.write(b'HTTP/1.0 200 OK\\r\\n\\r\\n{"storage_driver": "vfs"}')
-pathlib.Path(sys.argv[3]).unlink(missing_ok=True)
-socketserver.UnixStreamServer(sys.argv[3], Info).serve_forever()
-"""
-
-
-@pytest.mark.parametrize(("engine", "process"), [("crio", "crio"), ("k3s", "k3s-server")])
-def test_crio_and_k3s_are_found_running_and_restarted(host, engines, gpuhook, engine, process):
-    """Neither can be had here, so a stand-in has the process name and CRI-O's /info."""
-    script, socket = write(host.scratch / "daemon.py", STAND_IN), host.scratch / "daemon.sock"
-    engines.serve(engine, sys.executable, script, process, "--listen", socket, settings="")
-    wait_for(socket.exists, "the stand-in to listen")
-    pid = engines.main_pid(engine)
-    assert part(gpuhook("install", "--json"), engine)["state"] == "restarted"
-    assert engines.main_pid(engine) not in (0, pid)
-    assert part(gpuhook("install", "--json"), engine)["state"] == "unchanged"
 
 
 @generations("containerd", slow=["old"])

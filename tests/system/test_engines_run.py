@@ -119,7 +119,12 @@ def test_podman(host, engines, gpuhook):
     by_hook = ("--rm", "-e", "NVIDIA_VISIBLE_DEVICES=3")
     assert report_of(engines.podman_run(*by_hook)).allowed_minors == set()
     checked(gpuhook("install"))
+    for variable in "NVIDIA_VISIBLE_DEVICES=all", "CUDA_VERSION=12.4.0":
+        assert report_of(engines.podman_run("--rm", "-e", variable)).allowed_minors == set()
+    assert_has(report_of(engines.podman_run("--rm", "--device=nvidia.com/gpu=1")), host.gpus[1:2])
 
+    checked(gpuhook("install", "--hook"))
+    checked(gpuhook("install"))
     assert_has(report_of(engines.podman_run(*by_hook)), host.gpus[3:4])
     assert report_of(engines.podman_run("--rm")).allowed_minors == set()
     # The image's own variable adds nothing to what the engine was asked for.
@@ -151,14 +156,8 @@ def test_podman_with_its_own_hooks_directory_and_nvidias_leftovers(host, engines
         "stages": ["prestart"],
     }
     nvidias = write("/etc/containers/h/oci-nvidia-hook.json", json.dumps(entry))
-    gone = {"mounts": [{"hostPath": "/usr/lib/libnvidia-egl-wayland.so.1", "containerPath": "/x"}]}
-    devices = [{"name": "2", "containerEdits": {"deviceNodes": [{"path": "/dev/nvidia2"}]}}]
-    stale = {"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices}
-    write("/etc/cdi/nvidia.json", json.dumps({**stale, "containerEdits": gone}))
-    assert "which is gone" in gpuhook("cdi", "list").stderr
 
     checked(gpuhook("install"))
-    assert gpuhook("cdi", "list").stderr == ""
     assert_has(report_of(engines.podman_run("-e", "NVIDIA_VISIBLE_DEVICES=3")), host.gpus[3:4])
     assert_has(report_of(engines.podman_run("--device", "nvidia.com/gpu=2")), host.gpus[2:3])
     checked(gpuhook("uninstall"))

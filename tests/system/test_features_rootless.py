@@ -115,7 +115,7 @@ def test_rootless_podman(host, user, gpuhook, via, runtime):
     podman = ["podman", "--storage-driver=vfs"]
     request = ["--env=NVIDIA_VISIBLE_DEVICES=2"]
     if via == "hook":
-        checked(gpuhook("install", "--engine=podman"))
+        checked(gpuhook("install", "--engine=podman", "--hook"))
     elif via == "shim":
         podman.append(f"--runtime={product_program('gpuhook-runtime')}")
     else:

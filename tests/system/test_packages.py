@@ -3,7 +3,10 @@
 import functools
 import json
 import os
+import re
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -188,6 +191,9 @@ def test_the_tarball(host, engines):
     engines.start_docker()
     sh("/opt/gpuhook/bin/gpuhook", "install", env=ENV)
     assert_main_job(host, engines)
+    named = [DAEMON_JSON, Path("/run/cdi/nvidia.yaml"), *product_files()]
+    texts = [os.readlink(path) if path.is_symlink() else path.read_text() for path in named]
+    assert {*re.findall(r"/opt/gpuhook/(\w+)", " ".join(texts))} == {"current"}
 
     share = Path("/opt/gpuhook/share")
     assert "\\-\\-set\\-as\\-default" in sh("zcat", share / "man/man1/gpuhook-install.1.gz")
@@ -200,3 +206,77 @@ def test_the_tarball(host, engines):
 
     sh("gpuhook", "uninstall", env=ENV)
     assert product_files() == [] and not DAEMON_JSON.exists()
+
+
+def unpack(edition):
+    """Over whatever is there. Each edition is another bundle."""
+    sh("tar", "-C", "/opt", "-xzf", package("tar"))
+    write("/opt/gpuhook/_internal/edition", str(edition))
+
+
+def starts_during(containers, shim, upgrade):
+    """The exit status of each GPU container that is started while `upgrade` runs."""
+    statuses, is_over = [], threading.Event()
+
+    def keep_starting():
+        while not is_over.is_set():
+            try:
+                statuses.append(
+                    containers.run("true", gpus="1", via="shim", program=shim).returncode
+                )
+            except OSError as error:
+                statuses.append(error.errno)
+
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(keep_starting)
+        try:
+            upgrade(statuses)
+        finally:
+            is_over.set()
+        starting.result()
+    return statuses
+
+
+@pytest.mark.parametrize("rounds", [2, pytest.param(15, marks=pytest.mark.slow)])
+def test_an_upgrade_from_the_tarball_breaks_no_start(host, engines, containers, rounds):
+    host.cleanups.callback(system.remove, "/opt/gpuhook")
+    install = ("install", "--engine", "docker")
+    unpack(0)
+    assert "/opt/gpuhook/current/bin" in sh("/opt/gpuhook/bin/gpuhook", *install, "--dry-run")
+    assert not os.path.exists("/opt/gpuhook/bundles")
+    sh("/opt/gpuhook/bin/gpuhook", *install, env=ENV)
+    shim = json.loads(DAEMON_JSON.read_text())["runtimes"]["nvidia"]["path"]
+
+    def upgrade(_):
+        for edition in range(1, rounds + 1):
+            unpack(edition)
+            if edition == 1:
+                assert "is not yet the one in use" in run("gpuhook", "doctor", env=ENV).stdout
+            # By the new program, or by the old one on PATH.
+            sh(["/opt/gpuhook/bin/gpuhook", "gpuhook"][edition % 2], *install, env=ENV)
+            assert Path("/opt/gpuhook/current/_internal/edition").read_text() == str(edition)
+
+    statuses = starts_during(containers, shim, upgrade)
+    assert len(statuses) > 5 * rounds and not any(statuses)
+    assert "is not yet the one in use" not in run("gpuhook", "doctor", env=ENV).stdout
+    assert len([*Path("/opt/gpuhook/bundles").glob("[0-9]*")]) == 2
+
+    os.unlink("/opt/gpuhook/compat/nvidia-container-runtime")
+    assert "incomplete" in run("/opt/gpuhook/bin/gpuhook", *install, env=ENV).stderr
+    assert os.path.exists("/opt/gpuhook/current/compat/nvidia-container-runtime")
+
+
+@pytest.mark.slow
+def test_starts_from_the_unpacked_files_do_break(host, containers):
+    """The control."""
+    host.cleanups.callback(system.remove, "/opt/gpuhook")
+    unpack(0)
+    shim = "/opt/gpuhook/bin/gpuhook-runtime"
+    checked(containers.run("true", gpus="1", via="shim", program=shim))
+
+    def upgrade(statuses):
+        for edition in range(60):
+            if not any(statuses):
+                unpack(edition)
+
+    assert any(starts_during(containers, shim, upgrade))

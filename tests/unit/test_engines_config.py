@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 from hook.config import Config
-from hook.engines import containerd, crio, daemons, disk, docker, podman
+from hook.engines import containerd, crio, daemons, disk, docker, hooks_d, own
 from hook.engines.base import Edit, Engine, Options
 from hook.engines.change import plan_install, plan_uninstall
 from hook.engines.edit import lookup
@@ -48,7 +48,8 @@ version = {version}
 def configured(*texts, options=PLAIN, major=2):
     notes = []
     documents = [toml(text, str(index)) for index, text in enumerate(texts)]
-    edit, runtime = containerd.configure(documents, options, major, notes)
+    runtime = containerd.own_runtime(documents, options, major)
+    edit = containerd.configure(documents, options, major, notes)
     table = tomllib.loads(edit.after.decode())
     return edit, lookup(table, edit.runtimes.table), runtime, notes
 
@@ -110,7 +111,9 @@ def test_crio_copies_the_default_handler():
         'monitor_path = "/usr/libexec/crio/conmon"\nplatform_runtime_paths = {"a/b" = "/c"}\n'
     )
     drop_in = toml("")
-    assert crio.configure([packaged], drop_in, AS_DEFAULT) == "/usr/libexec/crio/crun"
+    model = crio.model_of([packaged], AS_DEFAULT)
+    assert model["runtime_path"] == "/usr/libexec/crio/crun"
+    crio.configure(model, drop_in, AS_DEFAULT)
     assert tomllib.loads(drop_in.text)["crio"]["runtime"] == {
         "default_runtime": "nvidia",
         "runtimes": {
@@ -127,7 +130,7 @@ def test_crio_copies_the_default_handler():
 def test_a_hooks_entry_that_is_taken_over_keeps_its_conditions():
     when = {"annotations": {"gpu": "yes"}}
     nvidias = {"version": "1.0.0", "hook": {"path": "/x"}, "when": when, "stages": ["prestart"]}
-    edit = podman.hook_entry(Document("f", json.dumps(nvidias).encode(), "json"), "/g")
+    edit = hooks_d.entry(Document("f", json.dumps(nvidias).encode(), "json"), "/g")
     entry = json.loads(edit.after)
     assert (entry["when"], entry["hook"]["path"]) == (when, "/g")
     assert entry["hook"]["env"][0].startswith("PATH=/")
@@ -149,7 +152,7 @@ class ContainerdFile(Engine):
     name = "containerd"
 
     def plan(self, options):
-        return [containerd.configure(containerd.load(self.config_file), options, 1, [])[0]]
+        return [containerd.configure(containerd.load(self.config_file), options, 1, [])]
 
 
 class Site:
@@ -310,11 +313,12 @@ def test_crio_gets_its_default_back_only_if_no_container_is_lost(tmp_path, monke
         (tmp_path / name).touch(0o755)
     main = tmp_path / "crio.conf"
     main.write_text(f'[crio.runtime.runtimes.crun]\nruntime_path = "{tmp_path}/crun"\n')
-    engine = crio.Crio(str(main))
+    monkeypatch.setattr(own, "RUNTIMES_DIRECTORY", str(tmp_path))
+    engine = crio.Crio(str(main), takes_hooks=False)
     settings = Config().replace(runtimes=(str(tmp_path / wraps),))
     [edit] = engine.plan(Options(SHIM, set_as_default=True, settings=settings))
     disk.write(engine.drop_in, edit.after, is_link=False)
-    monkeypatch.setattr(crio, "shims_in_use", lambda: [SHIM])
+    monkeypatch.setattr(engine, "shims_in_use", lambda: [SHIM])
     with nullcontext() if wraps == "crun" else pytest.raises(ConfigError, match="stop them first"):
         assert engine.plan(Options(SHIM, restore_default=True, settings=settings))
 

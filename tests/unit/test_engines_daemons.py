@@ -2,16 +2,15 @@
 
 import os
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
-from hook import cdi, paths, programs
+from hook import cdi, paths
 from hook.cdi import generate, refresh
 from hook.cli.commands import install, uninstall
-from hook.engines import crio, daemons, docker, install_record, k3s, setup
+from hook.engines import cri, crio, daemons, docker, install_record, setup
 from hook.engines.base import Options
 from hook.engines.daemons import EngineError, Process
 from hook.errors import InputError
@@ -44,28 +43,26 @@ def test_crio_is_not_restarted_without_the_handler_of_a_running_container(tmp_pa
     assert engine.restart_risk(daemon, "crio.service") == ""
 
 
-def test_k3s_restarts_to_leave_nvidias_program(tmp_path, running, monkeypatch):
-    ours, link = tmp_path / "shim", tmp_path / "nvidia-container-runtime"
-    ours.touch(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(programs, "own", lambda name: str(ours))
-    monkeypatch.setattr(k3s, "GENERATED_FILE", f"{tmp_path}/config.toml")
-    running["k3s-server"] = []
+@pytest.mark.parametrize(
+    ("status", "config"),
+    [
+        # Its conditions, a number, another entry of `info`, and then the one that is wanted.
+        (
+            b'\n\x02\n\x00(\x96\x01\x12\x06\n\x01a\x12\x01b\x12\x11\n\x06config\x12\x07{"a":1}',
+            {"a": 1},
+        ),
+        (b"\x12\x0c\n\x06config\x12\x02[]", None),
+        (b"", None),
+    ],
+)
+def test_the_settings_are_found_in_a_cri_status(status, config):
+    assert cri.config_in(status) == config
 
-    def needs_restart(listed, started_at):
-        Path(k3s.GENERATED_FILE).write_text(f'  BinaryName = "{listed}"\n')
-        monkeypatch.setattr(Process, "started_at", started_at)
-        engine = k3s.K3s()
-        engine.plan(Options(SHIM))
-        return engine.needs_restart()
 
-    nvidias = "/nvidia/nvidia-container-runtime"
-    assert not needs_restart(nvidias, 0)
-    link.symlink_to(ours)
-    assert needs_restart(nvidias, 0)
-    assert not needs_restart(link, 0)
-    # It has seen the link, and chose the other.
-    assert not needs_restart(nvidias, time.time() + 3600)
+@pytest.mark.parametrize("status", [b"\x12", b"\x12\xff\xff", b"\x15abcd", b"\x12\x08\n\x06config"])
+def test_a_damaged_cri_status_is_no_answer(status):
+    with pytest.raises(ValueError):
+        cri.config_in(status)
 
 
 def test_install_goes_by_the_file_that_the_engine_runs_with(tmp_path, running):

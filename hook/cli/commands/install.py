@@ -1,17 +1,24 @@
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 import click
 
-from hook import cdi, programs
+from hook import cdi
+from hook.cdi import specs
 from hook.cdi.refresh import is_published, refresh, withdraw
 from hook.cli import cdi_output, changes, running
 from hook.cli.commands.refresh import show
 from hook.cli.output import print_line
-from hook.engines import setup
-from hook.engines.base import Options
+from hook.config import Config
+from hook.driver import kernel
+from hook.engines import own, requests, setup
+from hook.engines.base import Options, same_file
+from hook.engines.change import Change
 from hook.engines.links_and_units import LINK_DIRECTORY, LinksAndUnits
+from hook.engines.view import View
+from hook.node import tarball
 
 
 @click.command("install")
@@ -25,6 +32,11 @@ from hook.engines.links_and_units import LINK_DIRECTORY, LinksAndUnits
 @click.option("--set-as-default", is_flag=True, help="Make nvidia the engine's default runtime.")
 @click.option("--restore-default", is_flag=True, help="Undo an earlier --set-as-default.")
 @click.option("--enable-cdi", is_flag=True, help="Turn CDI on in Docker 25-28.1, containerd 1.7.")
+@click.option(
+    "--hook",
+    is_flag=True,
+    help="Add a hooks.d entry for Podman and CRI-O, which lets any image take GPUs by a variable.",
+)
 @click.option(
     "--link-dir",
     metavar="DIR",
@@ -61,10 +73,14 @@ def command(
     if not dry_run:
         setup.require_root("install")
     settings = running.settings(read_only=dry_run)
-    options = Options(programs.own("gpuhook-runtime"), settings=settings, **choices)
+    if not dry_run:
+        tarball.continue_from_a_copy()
+    options = Options(own.program(own.SHIM), settings=settings, **choices)
     host = LinksAndUnits("" if no_links else os.path.abspath(link_dir), not no_units)
     with setup.locked_record(dry_run) as record:
         engines = setup.choose(names, engine_config and os.path.abspath(engine_config), record)
+        if options.hook and not any(engine.takes_hooks for engine in engines):
+            raise click.UsageError("--hook is for Podman and CRI-O, and neither is being set up.")
         planned = setup.plan([host, *engines], options, record)
         refreshed = None
         if not dry_run:
@@ -79,8 +95,29 @@ def command(
             finally:
                 if not record.installed and not had_spec:
                     withdraw()
-    changes.show(planned, as_json, dry_run, refresh=refreshed and asdict(refreshed))
+    if not dry_run:
+        tarball.prune()
+    asks = _asks(planned, settings) if dry_run else None
+    changes.show(planned, as_json, dry_run, asks, refresh=refreshed and asdict(refreshed))
     if refreshed and not as_json:
         show(refreshed)
     elif not as_json:
         print_line(f"driver: the store and {cdi.SPEC_PATH} would be refreshed")
+
+
+def _asks(planned: Sequence[Change], settings: Config) -> changes.Asks:
+    def has_gpus(directories: Sequence[str]) -> bool:
+        return any(name.startswith(f"{cdi.KIND}=") for name in specs.survey(directories).devices)
+
+    def will_have_gpus(directories: Sequence[str]) -> bool:
+        reads_ours = any(same_file(one, os.path.dirname(cdi.SPEC_PATH)) for one in directories)
+        return has_gpus(directories) or (reads_ours and kernel.init_state() == "live")
+
+    after = View({edit.path: edit.after for change in planned for edit in change.edits})
+    return {
+        change.engine.name: (
+            requests.ways(change.engine, View(), settings, has_gpus),
+            requests.ways(change.engine, after, settings, will_have_gpus),
+        )
+        for change in planned[1:]
+    }

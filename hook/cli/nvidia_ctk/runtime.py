@@ -3,15 +3,16 @@ from typing import Any
 
 import click
 
-from hook import log, programs
+from hook import log
 from hook.cli import changes, running
 from hook.cli.nvidia_ctk.unsupported import ignored, refusal
-from hook.engines import podman, setup
+from hook.engines import hooks_d, own, podman, setup
 from hook.engines.base import Engine, Options
 from hook.engines.containerd import Containerd
 from hook.engines.crio import Crio
 from hook.engines.docker import Docker
 from hook.errors import InputError, quote
+from hook.node import tarball
 
 _SHIM, _HOOK = "nvidia-container-runtime", "nvidia-container-runtime-hook"
 
@@ -78,8 +79,8 @@ def configure(
     config, drop_in = (path and os.path.abspath(path) for path in (config, drop_in))
     engine: Engine
     if mode in ("oci-hook", "hook"):
-        path = os.path.abspath(hook_file or f"{podman.DEFAULT_DIRECTORY}/{podman.FILE_NAME}")
-        engine = podman.HooksFile(path, programs.own(hook) if hook == _HOOK else hook)
+        path = os.path.abspath(hook_file or f"{hooks_d.DEFAULT_DIRECTORY}/{hooks_d.FILE_NAME}")
+        engine = podman.HooksFile(path, own.program(hook) if hook == _HOOK else hook)
     elif mode not in ("", "config", "config-file"):
         raise refusal(f"--config-mode={mode}", "use config-file or oci-hook")
     elif runtime == "docker":
@@ -90,14 +91,24 @@ def configure(
             log.to_stderr("nvidia-ctk: warning: --drop-in-config is ignored for containerd")
     elif runtime in ("crio", "cri-o"):
         is_drop_in = os.path.dirname(config).endswith(".d")
-        engine = Crio("", config) if is_drop_in and not drop_in else Crio(config, drop_in)
+        paths = ("", config) if is_drop_in and not drop_in else (config, drop_in)
+        engine = Crio(*paths, takes_hooks=False)
     else:
         raise refusal(
             f"--runtime={runtime}", "use docker, containerd or crio, or `gpuhook install`"
         )
-    shim = programs.own("gpuhook-runtime") if shim == _SHIM else shim
     settings = running.settings(read_only=dry_run)
-    options = Options(shim, runtime_name=name, settings=settings, **choices)
+    options = Options(
+        own.program(own.SHIM) if shim == _SHIM else shim,
+        runtime_name=name,
+        hook=isinstance(engine, podman.HooksFile),
+        by_nvidias_name=shim == _SHIM,
+        is_given=shim != _SHIM,
+        settings=settings,
+        **choices,
+    )
+    if not dry_run:
+        tarball.ensure_a_copy()
     with setup.locked_record(dry_run) as record:
         planned = setup.plan([engine], options, record)
         if not dry_run:

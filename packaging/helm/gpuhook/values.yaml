@@ -9,7 +9,7 @@ image:
 # Where gpuhook lives on each node. It must be writable and allow programs.
 directory: /opt/gpuhook
 
-# containerd, crio, k3s or docker. By default, those found on the node.
+# containerd, crio, docker, k3s, rke2, k0s or microk8s. By default, those found on the node.
 engines: []
 # Use gpuhook for every pod, not only for those with `runtimeClassName: nvidia`.
 # Turning it on or off restarts the engine. Pods keep running.
