@@ -36,6 +36,10 @@ def check_cgroup(config: Config) -> Iterator[Finding]:
 
 
 def check_runtime(config: Config) -> Iterator[Finding]:
+    if tarball.is_pending():
+        home = own.tarball_directory()
+        message = f"the gpuhook that is unpacked in {home} is not yet the one in use"
+        yield Finding("runtime", WARNING, message, f"{home}/bin/gpuhook install")
     links = [path for name in setup.ENGINES for path in shim_runtime.links_of(name)]
     wrapped = [os.readlink(one) for one in links if one.endswith(f"/{programs.WRAPPED_LINK}")]
     # A distribution keeps its runc where only its own containerd looks.
@@ -66,10 +70,6 @@ def check_runtime(config: Config) -> Iterator[Finding]:
         if not own.is_gpuhook(path):
             message = f"`--gpus` runs {path}, which is not this gpuhook"
             yield Finding("runtime", WARNING, message, "gpuhook install")
-    if tarball.is_pending():
-        home = own.tarball_directory()
-        message = f"the gpuhook that is unpacked in {home} is not yet the one in use"
-        yield Finding("runtime", WARNING, message, f"{home}/bin/gpuhook install")
 
 
 def check_engines(config: Config) -> Iterator[Finding]:
