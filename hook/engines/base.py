@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from hook import files, programs
 from hook.config import Config
+from hook.config.settings import CDI_DIRECTORIES
 from hook.engines import daemons
 from hook.engines.daemons import Process
 from hook.engines.disk import Content
@@ -21,7 +22,6 @@ from hook.engines.view import View
 NO_ANSWER = "it does not answer"
 # The last file wins, and NVIDIA's is 99-nvidia.toml.
 DROP_IN_STEM = "zz-gpuhook"
-CDI_DIRECTORIES = ("/etc/cdi", "/var/run/cdi")
 # Restarting these stops no container.
 _HARMLESS_UNITS = ("kubelet.service",)
 _MONITORS = ("conmon", "conmonrs", "containerd-shim")
