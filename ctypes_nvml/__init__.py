@@ -40,12 +40,14 @@ def inventory(
     user: tuple[int, int] | None = None,
     before_retry: Callable[[NvmlError], None] | None = None,
     watch: Callable[[], None] | None = None,
+    on_progress: Callable[[], None] | None = None,
 ) -> list[GpuInfo]:
     """Every GPU, in NVML's order. One that cannot be queried keeps its place, with a `fault`.
 
     Transient errors and crashes are retried, each time in a new child, for at most `deadline`
     seconds in all. `before_retry` may raise to stop that, and so may `watch`, which is called a
     few times a second while a child is at work. `user` is a uid and gid for the child.
+    `on_progress` is called whenever the child has got further, as to another GPU.
     """
     end = time.monotonic() + deadline
     pause = _FIRST_PAUSE_SECONDS
@@ -54,7 +56,12 @@ def inventory(
         try:
             query = partial(queries.gpus, library, tolerant=attempts < 1)
             return call_isolated(
-                query, end - time.monotonic(), user, name=PROCESS_NAME, watch=watch
+                query,
+                end - time.monotonic(),
+                user,
+                name=PROCESS_NAME,
+                watch=watch,
+                on_progress=on_progress,
             )
         except NvmlError as error:
             if not error.transient or attempts < 1 or time.monotonic() + pause >= end:

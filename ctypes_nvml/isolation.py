@@ -19,6 +19,10 @@ _WATCH_SECONDS = 0.25
 _PR_SET_PDEATHSIG = 1
 
 
+class _Child:
+    writer: int | None = None
+
+
 def call(
     function: Callable[[], Result],
     deadline: float,
@@ -26,10 +30,12 @@ def call(
     *,
     name: str = "gpuhook-probe",
     watch: Callable[[], None] | None = None,
+    on_progress: Callable[[], None] | None = None,
 ) -> Result:
     """The result travels as JSON. Raises NvmlError if the child fails, crashes or is late.
 
     `name` is the child's in `ps`. `watch` is called while we wait, and may raise to end the child.
+    `on_progress` is called when the child has opened another file, or called `report_progress`.
     """
     reader, writer = os.pipe()
     parent = os.getpid()
@@ -42,8 +48,21 @@ def call(
     if child == 0:
         _serve(function, writer, deadline, user, name, parent)
     os.close(writer)
+    most_files = 0
+
+    def look(has_reported: bool) -> None:
+        nonlocal most_files
+        if watch:
+            watch()
+        # Inside its one call, NVML opens the node of each GPU that it initialises.
+        with suppress(OSError):
+            count = len(os.listdir(f"/proc/{child}/fd")) if on_progress else 0
+            has_reported, most_files = has_reported or count > most_files, max(count, most_files)
+        if on_progress and has_reported:
+            on_progress()
+
     try:
-        line = _read_line(reader, time.monotonic() + deadline, watch)
+        line = _read_line(reader, time.monotonic() + deadline, look)
     finally:
         os.close(reader)
         status = _end(child)
@@ -57,6 +76,12 @@ def call(
         raise NvmlError(answer["error"], answer["code"])
     result: Result = answer["result"]
     return result
+
+
+def report_progress() -> None:
+    """In the child. A space before the answer does not change it."""
+    if _Child.writer is not None:
+        os.write(_Child.writer, b" ")
 
 
 def leave_descriptors(keep: int) -> int:
@@ -83,7 +108,7 @@ def _serve(
     parent: int,
 ) -> NoReturn:
     try:
-        writer = leave_descriptors(writer)
+        writer = _Child.writer = leave_descriptors(writer)
         with suppress(OSError), open("/proc/self/comm", "w") as comm:
             comm.write(name)
         # Even with its parent stopped, a hung child must not hold the module for ever.
@@ -109,7 +134,7 @@ def _serve(
         os._exit(0)
 
 
-def _read_line(reader: int, end: float, watch: Callable[[], None] | None) -> bytes | None:
+def _read_line(reader: int, end: float, look: Callable[[bool], None]) -> bytes | None:
     """What the child wrote before it finished or died, or None when time ran out."""
     data = b""
     poller = select.poll()
@@ -119,12 +144,14 @@ def _read_line(reader: int, end: float, watch: Callable[[], None] | None) -> byt
         if not poller.poll(min(left, _WATCH_SECONDS) * 1000):
             if left <= _WATCH_SECONDS:
                 return None
-            if watch:
-                watch()
+            look(False)
             continue
         if not (chunk := os.read(reader, 1 << 16)):
             break
-        data += chunk
+        if chunk.isspace() and not data:
+            look(True)
+        else:
+            data += chunk
     return data
 
 

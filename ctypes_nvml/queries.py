@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 import pynvml
 
 from ctypes_nvml.errors import GPU_IS_LOST, TRANSIENT_CODES, NvmlError
+from ctypes_nvml.isolation import report_progress
 
 # In the order of nvmlBrandType_t, spelled as NVIDIA_REQUIRE_* conditions spell them.
 _BRANDS = (
@@ -18,6 +19,9 @@ _BRANDS = (
 )
 # Invalid argument (as for an empty slot), not supported, no permission, not found, no function.
 _ABSENT_CODES = frozenset({2, 3, 4, 6, 13})
+_RECOVERY_FIELD = 230
+# By NVML_GPU_RECOVERY_ACTION_*. After the others it still works.
+_RECOVERIES = {1: "a reset", 2: "a reboot", 6: "a reset", 7: "a reboot"}
 # By NVML_GPU_INSTANCE_PROFILE_*, what ends the profile's name.
 _PROFILE_ENDINGS = {
     **dict.fromkeys((0x7, 0x8), "+me"),
@@ -74,6 +78,7 @@ def gpus(library: str, tolerant: bool) -> list[GpuInfo]:
 
 def _gpu(index: int, tolerant: bool) -> GpuInfo:
     gpu = GpuInfo(index=index)
+    report_progress()
     try:
         _describe(pynvml.nvmlDeviceGetHandleByIndex(index), gpu)
     except pynvml.NVMLError as error:
@@ -103,6 +108,17 @@ def _describe(handle: Any, gpu: GpuInfo) -> None:
         gpu["nvlinks"] = _nvlinks(handle)
     except pynvml.NVMLError:
         gpu["nvlinks"] = {}  # They only guide a choice among GPUs.
+    if recovery := _recovery(handle):
+        gpu["fault"], gpu["is_lost"] = f"needs {recovery} (NVML)", False
+
+
+def _recovery(handle: Any) -> str:
+    """From driver 570. A GPU that cannot compute may still answer every other question."""
+    try:
+        field = pynvml.nvmlDeviceGetFieldValues(handle, [_RECOVERY_FIELD])[0]
+    except pynvml.NVMLError:
+        return ""
+    return "" if field.nvmlReturn else _RECOVERIES.get(field.value.uiVal, "")
 
 
 def _bus_id(pci: Any) -> str:

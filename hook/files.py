@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 MIB = 1 << 20
+LOCK_SECONDS = 600
 _CHUNK = 1 << 16
 
 
@@ -162,14 +163,28 @@ def make_directories(path: str) -> None:
             raise
 
 
-def lock(path: str, wait: bool = True) -> Descriptor:
-    """Take an exclusive lock, which ends with its holder. Raises BlockingIOError if not `wait`."""
+def lock(path: str, wait: bool = True, seconds: float = LOCK_SECONDS) -> Descriptor:
+    """Take an exclusive lock, which ends with its holder.
+
+    Raises BlockingIOError if not `wait`, and TimeoutError after `seconds`: it may be suspended.
+    """
     import fcntl
+    import time
 
     fd = Descriptor(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+    end, pause = time.monotonic() + seconds, 0.002
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except OSError:
+        while True:
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return fd
+            except BlockingIOError:
+                if not wait:
+                    raise
+            if time.monotonic() >= end:
+                reason = f"another gpuhook has held it for {seconds:g} s; end or resume that one"
+                raise TimeoutError(errno.ETIMEDOUT, reason, path)
+            time.sleep(pause := min(pause * 1.5, 0.05))
+    except BaseException:
         os.close(fd)
         raise
-    return fd

@@ -7,6 +7,7 @@ import os
 from hook import files
 
 SYSTEM_RUN_DIR = "/run/gpuhook"
+STATE_DIR = "/var/lib/gpuhook"
 
 
 class _Process:

@@ -59,6 +59,8 @@ def own(name: str = "gpuhook") -> str:
     base, parent = os.path.split(os.path.dirname(home))
     if parent == "bundles" and os.path.islink(f"{base}/current"):
         home = f"{base}/current"
+    elif os.path.islink(f"{home}/current"):
+        home += "/current"  # The next tarball overwrites the files that were unpacked here.
     return f"{home}/{'compat' if is_nvidias else 'bin'}/{name}"
 
 

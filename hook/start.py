@@ -101,11 +101,12 @@ def finish(container: Container, spec: Spec, config: Config) -> None:
 def decide(request: Request, container: Container, config: Config, read_only: bool = False) -> Plan:
     """The plan, once the driver is there and the store is ready. `read_only` sees to neither."""
     from hook.driver import ready_driver, store
+    from hook.driver.gpus.inventory import Need
     from hook.plan import make_plan
 
-    migs = any(map(devices.is_mig, request.devices))
+    need = Need(request.devices, any(map(devices.is_mig, request.devices)))
     try:
-        driver = ready_driver(config, request.needed, migs, read_only)
+        driver = ready_driver(config, request.needed, need, read_only)
         if not read_only:
             stored = store.with_view(config, driver.files, request.capabilities)
             driver = driver.replace(files=stored)

@@ -13,7 +13,7 @@ from hook.config import PATH_VARIABLE, Config
 from hook.config.cdi_specs import PUBLISHED_VARIABLE
 from hook.driver import nodes
 from hook.driver.facts import Driver
-from hook.driver.gpus.inventory import Gpu
+from hook.driver.gpus.inventory import Gpu, UnsettledError
 from hook.driver.nodes import Node
 from hook.errors import DeviceError, InputError, UnavailableError, quote
 from hook.plan import make_plan
@@ -54,6 +54,12 @@ class _Device:
 def generate(driver: Driver, config: Config, choices: Choices) -> tuple[Spec, list[str]]:
     """The spec, and warnings. Nodes that the host lacks are made, since engines look at them."""
     _check_kind(choices.kind)
+    if doubt := driver.inventory.doubt():
+        raise UnsettledError(
+            f"no true CDI spec can be written yet: {doubt}, and NVML failed "
+            f"({driver.inventory.reason})",
+            "try again, and see `gpuhook doctor`",
+        )
     request = _request(config, choices.device_ids, "all")
     # Every node, since a GPU in MIG mode stands for its instances.
     driver = start.with_devices(driver, request.replace(devices=["all"]), config)

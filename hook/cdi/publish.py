@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from dataclasses import replace
+from typing import Any
 
 from hook import cdi, files, log, paths
 from hook.cdi import generate
@@ -53,6 +54,23 @@ def publish(driver: Driver, config: Config, config_path: str) -> tuple[str, list
         files.write_atomic(cdi.SPEC_PATH, data)
     log.event("info", "cdi", f"wrote {cdi.SPEC_PATH}")
     return "written", notes
+
+
+def differences(driver: Driver, config: Config) -> list[str]:
+    """The names that the published spec lacks, should not have, or has with other nodes."""
+    choices = _as_nvidias_service(generate.Choices())
+    spec, _ = generate.generate(driver, config.replace(load_kmods=False), choices)
+    right = {device["name"]: device["containerEdits"] for device in spec["devices"]}
+    present = cdi_parse.read(cdi.SPEC_PATH).devices
+
+    def essence(edits: Any) -> object:
+        return edits and ([node["path"] for node in edits["deviceNodes"]], edits["env"])
+
+    return [
+        name
+        for name in {**right, **present}
+        if essence(right.get(name)) != essence(present.get(name))
+    ]
 
 
 def make_way() -> bool:
@@ -132,4 +150,4 @@ def _as_nvidias_service(choices: generate.Choices) -> generate.Choices:
 
 def _lock() -> files.Descriptor:
     files.make_directories(paths.SYSTEM_RUN_DIR)
-    return files.lock(f"{paths.SYSTEM_RUN_DIR}/cdi.lock")
+    return files.lock(f"{paths.SYSTEM_RUN_DIR}/cdi.lock", seconds=30)

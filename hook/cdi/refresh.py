@@ -1,14 +1,20 @@
 """Bringing the driver store and the CDI spec up to date with the driver that is loaded."""
 
+import os
 from dataclasses import dataclass, field
 
-from hook import cdi, files
+from hook import cdi, files, paths
 from hook.cdi import publish, specs
 from hook.config import Config
 from hook.driver import kernel, modprobe, ready_driver, state, store
-from hook.driver.store import prune
+from hook.driver.facts import Driver
+from hook.driver.gpus import cache, inventory, survey
+from hook.driver.gpus.inventory import Need, UnsettledError
+from hook.driver.store import build
 from hook.errors import DeviceError, UnavailableError
 from hook.request import capabilities
+
+EVERYTHING = Need(["all"])
 
 
 @dataclass
@@ -21,13 +27,17 @@ class Refreshed:
     # "written", "unchanged" or "skipped".
     spec: str = "skipped"
     notes: list[str] = field(default_factory=list)
+    # Why it should be run again soon, or "".
+    pending: str = ""
 
 
-def refresh(config: Config, config_path: str = "") -> Refreshed:
+def refresh(
+    config: Config, config_path: str = "", need: Need = EVERYTHING, verifies: bool = False
+) -> Refreshed:
     """With no usable driver this only says so, and an existing spec stays: its hook then waits
     for the driver or names the fault, where a missing spec would say "unresolvable device".
 
-    It never waits, and never loads the nvidia module, which someone may have just unloaded.
+    It waits for no driver, and never loads the nvidia module, which someone may have just unloaded.
     """
     given = capabilities.with_implied(config.supported_capabilities, config)
     if kernel.init_state() == "live" and state.observe(config, given).loadable == "nvidia-uvm":
@@ -36,19 +46,38 @@ def refresh(config: Config, config_path: str = "") -> Refreshed:
     result = Refreshed(current.name, current.version)
     publish.make_way()
     try:
-        driver = ready_driver(config.replace(wait_seconds=0, load_kmods=False))
+        if current.files is None:
+            raise UnavailableError(current.cause, current.remedy)
+        stocked = current.files
+        if verifies:
+            stocked, result.notes = build.mend(config, stocked)
         # What the hook gives by default, and what the shim and CDI give.
         for names in capabilities.with_implied(capabilities.DEFAULT, config), given:
-            store.with_view(config, driver.files, names)
-        if driver.files.is_stored:
-            result.store = driver.files.home
-            with files.lock(f"{config.store}/{prune.LOCK}"):
-                result.dropped = prune.prune(config, driver.files.version)
+            store.with_view(config, stocked, names)
+        if stocked.is_stored:
+            result.store, result.dropped = stocked.home, build.tidy(config, stocked.version)
+        driver = _described(config, config_path, need)
         result.spec, notes = publish.publish(driver, config, config_path)
         result.notes += notes
     except (UnavailableError, DeviceError) as error:
-        skipped = "the CDI spec is" if result.store else "the driver store and the CDI spec are"
+        skipped = "the CDI spec is" if current.files else "the driver store and the CDI spec are"
         result.notes.append(f"{skipped} skipped: {error.message}")
+        result.pending = error.message if isinstance(error, UnsettledError) else ""
         return result
     result.notes += specs.survey(cdi.SPEC_DIRECTORIES).problems
     return result
+
+
+def _described(config: Config, config_path: str, need: Need) -> Driver:
+    """Without NVML's answer, the surveyor is told to refresh again once that comes."""
+    try:
+        driver = ready_driver(config.replace(load_kmods=False), (), need)
+    except UnsettledError:
+        paths.remember(os.path.basename(survey.SPEC_PENDING), os.fsencode(config_path))
+        raise
+    if driver.inventory.source != inventory.NVML:
+        paths.remember(os.path.basename(survey.SPEC_PENDING), os.fsencode(config_path))
+        driver = driver.replace(inventory=cache.read() or driver.inventory)  # It may just have.
+    if driver.inventory.source == inventory.NVML:
+        files.remove(survey.SPEC_PENDING)
+    return driver

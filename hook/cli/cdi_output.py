@@ -11,6 +11,7 @@ from hook.cdi import generate, publish
 from hook.cli.options import stacked
 from hook.config import Config
 from hook.driver import ready_driver
+from hook.driver.gpus.inventory import Need
 from hook.engines import disk
 from hook.errors import InputError, quote
 
@@ -84,7 +85,7 @@ def write_spec(
         hook_path,
         named_config(),
     )
-    driver = ready_driver(settings, settings.supported_capabilities)
+    driver = ready_driver(settings, settings.supported_capabilities, Need(["all"], is_fresh=True))
     if mode in generate.EXTRA_CLASSES:
         spec = generate.generate_extra(mode, driver, settings, choices)
     else:

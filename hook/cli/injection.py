@@ -9,13 +9,16 @@ from hook.cli.running import is_another_driver
 from hook.config import Config
 from hook.driver import ready_driver
 from hook.driver.facts import Driver
+from hook.driver.gpus.inventory import Need
 from hook.errors import ContainerError, InputError, quote
 from hook.plan.model import Plan
 from hook.request import builder, flags
 
 
 def query_driver(config: Config, migs: bool) -> Driver:
-    return ready_driver(config.replace(wait_seconds=0), (), migs, _is_only_looking(config))
+    return ready_driver(
+        config.replace(wait_seconds=0), (), Need(migs=migs), _is_only_looking(config)
+    )
 
 
 def _is_only_looking(config: Config) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 import ctypes_nvml
 from hook import log
 from hook.config import Config, load_or_last_good
-from hook.doctor import containers, driver, kernel_log, setup
+from hook.doctor import containers, driver, setup, store, xids
 from hook.doctor.findings import AS_ROOT, OK, PROBLEM, UNKNOWN, WARNING, Finding
 from hook.errors import describe
 from hook.record import plain
@@ -16,9 +16,10 @@ Check = Callable[[Config], Iterable[Finding]]
 
 _CHECKS: dict[str, Check] = {
     "driver": driver.check_state,
-    "kernel-log": kernel_log.check,
+    "kernel-log": xids.check,
     "nouveau": driver.check_nouveau,
     "nodes": driver.check_nodes,
+    "store": store.check_store,
     "cgroup": setup.check_cgroup,
     "runtime": setup.check_runtime,
     "engines": setup.check_engines,
@@ -27,6 +28,8 @@ _CHECKS: dict[str, Check] = {
 }
 # Of the time that is left, so that checks which hang leave some for the others.
 _SHARE = 1 / 3
+# The last check needs its answer.
+_NVML_SHARE = 0.9
 # For ending a child, and for printing.
 _MARGIN_SECONDS = 0.5
 
@@ -43,8 +46,10 @@ def examine(config_path: str, deadline: float) -> Iterator[Finding]:
     for name, check in _CHECKS.items():
         seconds = (end - time.monotonic()) * _SHARE
         yield from _isolated(name, partial(_only_looking, check, config), seconds)
-    seconds = end - time.monotonic()
+    seconds = (end - time.monotonic()) * _NVML_SHARE
     yield from _isolated("nvml", partial(driver.check_nvml, config, seconds), seconds)
+    spec = partial(_only_looking, store.check_spec, config)
+    yield from _isolated("cdi", spec, end - time.monotonic())
 
 
 def _only_looking(check: Check, config: Config) -> Iterable[Finding]:

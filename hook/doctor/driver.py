@@ -7,15 +7,15 @@ from hook import files, paths
 from hook.config import Config
 from hook.doctor.findings import OK, PROBLEM, UNKNOWN, WARNING, Finding
 from hook.driver import kernel, nodes, state, status
-from hook.driver.gpus import cache, inventory, procfs, query
+from hook.driver.gpus import cache, inventory, procfs, survey
 from hook.driver.gpus.inventory import Gpu
 from hook.driver.platforms import discrete
 
 HANG_REMEDY = "`nvidia-smi --gpu-reset` once the GPUs are idle, or else `reboot`"
 _PERSISTENCE_REMEDY = "systemctl enable --now nvidia-persistenced && nvidia-smi -pm 1"
 _SLOW_SECONDS = 2.0
-# `query.ask` turns to procfs when NVML is late.
-_NVML_SHARE = 0.7
+# `survey.ask` turns to procfs when NVML is late.
+_NVML_SHARE, _PROCFS_SHARE = 0.8, 0.15
 
 
 def check_state(config: Config) -> Iterator[Finding]:
@@ -55,7 +55,7 @@ def check_nodes(config: Config) -> Iterator[Finding]:
         return
     host = nodes.HostNodes(config, driver_files.root)
     known = cache.read(migs=False)
-    minors = [gpu.minor for gpu in (known.gpus if known else procfs.gpus())]
+    minors = [gpu.minor for gpu in (known.gpus if known else procfs.gpus(2, 2))]
     control = discrete.control_nodes(host)
     if not control["compute"]:
         yield Finding("nodes", WARNING, "nvidia-uvm is not loaded yet", "modprobe nvidia-uvm")
@@ -79,16 +79,17 @@ def check_nvml(config: Config, seconds: float) -> Iterator[Finding]:
     found = None
     if driver_files := state.observe(config).files:
         deadline = (end - time.monotonic()) * _NVML_SHARE
-        found = query.ask(config, driver_files, deadline, query.nvml_user(config))
+        found = survey.ask(config, driver_files, deadline, seconds * _PROCFS_SHARE)
     if found is None:
         yield Finding("nvml", UNKNOWN, "it is not asked until the driver is ready")
         return
     if found.source != inventory.NVML:
         message = f"it failed ({found.reason}); containers start from procfs"
-        yield Finding("nvml", PROBLEM, message, HANG_REMEDY)
+        slow = f"if it is only slow, {_PERSISTENCE_REMEDY}; otherwise "
+        yield Finding("nvml", PROBLEM, message, slow * ("no answer" in found.reason) + HANG_REMEDY)
     else:
         if paths.writable(paths.run_dir()):
-            cache.keep(found)
+            survey.keep(found)
         is_slow = found.seconds >= _SLOW_SECONDS
         remedy = _PERSISTENCE_REMEDY if _not_persistent(found.gpus) else "see `dmesg` for Xids"
         message = f"it answered in {found.seconds:.2f} s"
@@ -110,7 +111,7 @@ def _persistence(gpus: Sequence[Gpu]) -> Finding:
 
 def _gpus(gpus: Sequence[Gpu], from_nvml: bool) -> Iterator[Finding]:
     for gpu in gpus:
-        if gpu.fault:
+        if gpu.fault and from_nvml:
             remedy = f"`nvidia-smi --gpu-reset -i {gpu.bus_id or gpu.index}`, or else `reboot`"
             yield Finding("gpus", PROBLEM, f"{gpu.label()} {gpu.fault}", remedy)
     if not gpus:

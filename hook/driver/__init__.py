@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 
 from hook import log
-from hook.driver import state
+from hook.driver import kernel, state
 from hook.driver.facts import Driver
 from hook.driver.gpus import cache
+from hook.driver.gpus.inventory import Need
 from hook.errors import UnavailableError
 
 TYPE_CHECKING = False
@@ -15,16 +16,21 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from hook.config import Config
+    from hook.driver.gpus.inventory import Inventory
 
 
 def ready_driver(
-    config: Config, capabilities: Sequence[str] = (), migs: bool = True, read_only: bool = False
+    config: Config,
+    capabilities: Sequence[str] = (),
+    need: Need | None = None,
+    read_only: bool = False,
 ) -> Driver:
     """The driver, after waiting up to `wait-seconds` for one that is on its way.
 
-    `capabilities` decide which further modules must be loaded. Without `migs`, the inventory's
-    MIG devices may be out of date. `read_only` waits for nothing, loads nothing and keeps nothing.
+    `capabilities` decide which further modules must be loaded. `read_only` waits for no driver,
+    loads nothing and keeps nothing.
     """
+    need = need or Need()
     deadline = time.monotonic() + config.wait_seconds
     while True:
         current = state.observe(config, capabilities, read_only)
@@ -32,15 +38,25 @@ def ready_driver(
             current = _await_ready(config, capabilities, deadline)
         if current.files is None:
             raise UnavailableError(current.cause, current.remedy)
-        found = cache.read(migs)
-        if found is None or found.is_due():
+        found = cache.read(need.migs)
+        if read_only and found is None:
+            from hook.driver.gpus import survey
+
+            found = survey.ask(config, current.files, config.nvml_deadline_seconds)
+        elif not read_only and (found is None or _is_lacking(found, need)):
             from hook.driver.gpus import query
 
-            found = query.obtain(config, current.files, migs, found, read_only)
+            found = query.obtain(config, current.files, need, found, deadline)
         if found is not None:
             return Driver(current.files, found)
         if time.monotonic() > deadline:
             raise UnavailableError("the driver changed while its GPUs were listed", "try again")
+
+
+def _is_lacking(found: Inventory, need: Need) -> bool:
+    if found.tells(need) and not found.is_due(need):
+        return False
+    return need.may_wake or not any(kernel.is_asleep(gpu.bus_id) for gpu in found.gpus)
 
 
 def _await_ready(config: Config, capabilities: Sequence[str], deadline: float) -> state.State:

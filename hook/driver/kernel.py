@@ -61,8 +61,14 @@ def bus_ids() -> list[str]:
     return sorted(files.list_directory(f"{PROC}/gpus"), key=len)
 
 
+def is_asleep(bus_id: str) -> bool:
+    return files.read_text(f"{PCI_DEVICES}/{bus_id}/power/runtime_status").startswith("suspend")
+
+
 def is_off_the_bus(bus_id: str) -> bool:
-    """A device that has fallen off the bus reads as all ones."""
+    """A device that has fallen off the bus reads as all ones. To read one that sleeps wakes it."""
+    if is_asleep(bus_id):
+        return False
     try:
         with files.Descriptor(os.open(f"{PCI_DEVICES}/{bus_id}/config", os.O_RDONLY)) as fd:
             return os.read(fd, 8) == b"\xff" * 8
@@ -94,16 +100,12 @@ def mig_instances(minor: int) -> list[tuple[int, int]]:
 
 
 def mig_identity() -> list[object]:
-    """Changes when a GPU is partitioned anew, even into instances with the same numbers."""
-    identity: list[object] = []
-    for minor in _numbered(f"{PROC}/capabilities", "gpu"):
-        for gi, ci in mig_instances(minor):
-            try:
-                made = os.stat(f"{PROC}/capabilities/gpu{minor}/mig/gi{gi}/ci{ci}").st_ctime_ns
-            except OSError:
-                continue
-            identity.append([minor, gi, ci, made])
-    return identity
+    """Changes when a GPU is partitioned anew. In procfs, times also move when nothing has."""
+    return [
+        [minor, gi, ci, _inode(f"{PROC}/capabilities/gpu{minor}/mig/gi{gi}/ci{ci}")]
+        for minor in _numbered(f"{PROC}/capabilities", "gpu")
+        for gi, ci in mig_instances(minor)
+    ]
 
 
 def _numbered(directory: str, prefix: str) -> list[int]:

@@ -94,7 +94,7 @@ def sync_units() -> None:
         return
     is_present = os.path.exists(f"{_UNIT_DIRECTORY}/{units.PATH}")
     if not is_present and not os.path.exists(_PACKAGED_SERVICE):
-        daemons.run("systemctl", "stop", units.PATH)
+        daemons.run("systemctl", "stop", units.PATH, units.TIMER)
     daemons.run("systemctl", "daemon-reload")
     if is_present:
         daemons.run("systemctl", "--no-block", "start", units.PATH)

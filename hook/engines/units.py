@@ -2,6 +2,8 @@
 
 SERVICE = "gpuhook-refresh.service"
 PATH = "gpuhook-refresh.path"
+TIMER = "gpuhook-refresh.timer"
+RETRY_SECONDS = 15
 WANTED_BY = "multi-user.target"
 
 
@@ -17,14 +19,27 @@ After=local-fs.target systemd-modules-load.service nvidia-persistenced.service
 Before=docker.service containerd.service crio.service podman-restart.service k3s.service
 # A driver upgrade triggers this many times in a row.
 StartLimitIntervalSec=0
+# Before systemd 244 a oneshot cannot have Restart=, and from 254 that would hold the engines back.
+OnFailure={TIMER}
 
 [Service]
 Type=oneshot
 ExecStart="{command}" refresh
 TimeoutStartSec=300
+# A slow NVML is left to answer.
+KillMode=process
 
 [Install]
 WantedBy={WANTED_BY}
+""",
+        f"systemd/system/{TIMER}": f"""\
+[Unit]
+Description=Try again to refresh gpuhook's driver store and CDI spec
+
+[Timer]
+OnActiveSec={RETRY_SECONDS}
+AccuracySec=100ms
+RemainAfterElapse=no
 """,
         f"systemd/system/{PATH}": f"""\
 [Unit]
@@ -35,6 +50,7 @@ Unit={SERVICE}
 # Add no path under /etc that may be missing: systemd then drops the events for this one.
 PathChanged=/etc/ld.so.cache
 PathChanged=/lib/modules/%v/modules.dep
+PathChanged=/lib/firmware/nvidia
 PathChanged=/run/nvidia/validations/driver-ready
 
 [Install]

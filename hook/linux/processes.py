@@ -82,8 +82,8 @@ def _send_by_pidfd(handle: int, number: int) -> bool:
     return True
 
 
-def detach(name: str, keep: int) -> None:
-    """Close every descriptor but `keep`: a runtime waits until its hook's pipes are closed."""
+def detach(name: str, keep: int) -> int:
+    """Close every descriptor but a copy of `keep`: a runtime waits for its hook's pipes."""
     keep = fcntl.fcntl(keep, fcntl.F_DUPFD, 3)
     os.closerange(0, keep)
     os.closerange(keep + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
@@ -92,3 +92,4 @@ def detach(name: str, keep: int) -> None:
     os.chdir("/")
     with suppress(OSError), open("/proc/self/comm", "w") as comm:
         comm.write(name)
+    return keep

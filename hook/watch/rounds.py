@@ -1,9 +1,9 @@
 """One round: look at the driver, refresh what is made from it, and repair lost access."""
 
-from hook.cdi.refresh import refresh
+from hook.cdi.refresh import EVERYTHING, refresh
 from hook.config import Config
 from hook.containers import health
-from hook.driver import state
+from hook.driver import kernel_log, state
 from hook.driver.gpus import cache
 from hook.errors import GpuhookError, describe
 from hook.watch.outcome import Outcome
@@ -15,7 +15,8 @@ def run(config: Config, config_path: str) -> Outcome:
     passive = config.replace(load_kmods=False, wait_seconds=0)
     errors = []
     try:
-        refresh(config, config_path)
+        is_struck = _note_xids()
+        refresh(config, config_path, EVERYTHING.replace(is_fresh=is_struck, may_wake=is_struck))
     except (GpuhookError, OSError) as error:
         errors.append(f"the store and the CDI spec were not refreshed: {describe(error)}")
     repaired: list[str] = []
@@ -28,6 +29,26 @@ def run(config: Config, config_path: str) -> Outcome:
             name = after.container.name or after.container.id
             errors.append(f"container {name} could not be repaired: {after.problem}")
     return _driver(config).replace(repaired=repaired, unrepaired=unrepaired, errors=errors)
+
+
+def _note_xids() -> bool:
+    """Whether NVML must be asked again. Meanwhile, starts avoid the GPUs that have failed."""
+    known = cache.read(migs=False)
+    if not known or not (complaints := kernel_log.since(known.logged_until)):
+        return False
+    fatal = {one.bus_id: one.xid for one in complaints if one.is_fatal()}
+    gpus = [
+        gpu.replace(
+            fault=f"has failed (Xid {xid}: {kernel_log.MEANINGS[xid]})",
+            is_lost=xid == kernel_log.FELL_OFF_THE_BUS,
+            xid=xid,
+        )
+        if (xid := fatal.get(gpu.bus_id))
+        else gpu
+        for gpu in known.gpus
+    ]
+    cache.write(known.replace(gpus=gpus, logged_until=complaints[-1].seconds))
+    return True
 
 
 def _driver(config: Config) -> Outcome:

@@ -1,5 +1,5 @@
 if [ -d /run/systemd/system ]; then
-  systemctl stop gpuhook-refresh.path gpuhook-refresh.service || true
+  systemctl stop gpuhook-refresh.path gpuhook-refresh.timer gpuhook-refresh.service || true
 fi
 # The package stays if an engine may still depend on its shim.
 stay() {

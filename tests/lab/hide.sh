@@ -37,7 +37,7 @@ hide_container_software() {
 container_software_in() {
   local kept=":${1//://:}/" path IFS='|'
   local names=(
-    '([0-9]+-)?(docker|dockerd|containerd|crio|podman|conmon|conmonrs|k3s|gpuhook)([-.@][^/]*)?'
+    '([0-9]+-)?(docker|dockerd|containerd|crio|podman|conmon|conmonrs|k3s|rke2|k0s|microk8s|gpuhook)([-.@][^/]*)?'
     ctr crictl runc crun containers oci cdi cni rancher kubernetes 'kubelet(\.[^/]*)?'
     '[^/]*nvidia[^/]*' 'lib(cuda|cudadebugger|nvcuvid|nvoptix)\.so[^/]*' nv-fabricmanager cufile.json
   )

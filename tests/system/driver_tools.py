@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab import parts, system
-from tests.lab.base import wait_for, write
+from tests.lab.base import sh, wait_for, write
 from tests.lab.containers import product_program
 from tests.lab.host import product_processes
 
@@ -161,3 +161,28 @@ def fall_off_the_bus(host, index):
 def answer(result, status=0):
     assert result.returncode == status, result.stdout + result.stderr
     return json.loads(result.stdout)
+
+
+def findings(gpuhook, status=None):
+    """By the doctor's check, what is not well, as one text."""
+    result = gpuhook("doctor", "--json", "--timeout", "600")
+    report = answer(result, result.returncode if status is None else status)
+    assert report["healthy"] == (result.returncode == 0)
+    found = {}
+    for it in report["findings"]:
+        if it["status"] != "ok":
+            line = f"{it['status']}: {it['message']} => {it['remedy']}\n"
+            found[it["check"]] = found.get(it["check"], "") + line
+    return found
+
+
+@pytest.fixture(name="kernel_log")
+def kernel_log_fixture(host):
+    """A file in place of the lab's /dev/kmsg."""
+    file, device = write(host.scratch / "kmsg", ""), Path("/dev/kmsg")
+    if not device.exists():
+        device.touch()
+        host.cleanups.callback(device.unlink)
+    system.mount(file, device, flags=system.MS_BIND)
+    host.cleanups.callback(sh, "umount", "--lazy", device)
+    return file

@@ -185,7 +185,7 @@ def test_the_image_gains_nothing_by_its_environment(host, engines, gpuhook):
 @generations("podman", slow=["old", "new"])
 def test_rootless_podman(host, engines, gpuhook):
     engines.start_podman()
-    checked(gpuhook("install"))
+    checked(gpuhook("install", "--hook"))
     os.utime("/usr/bin")  # Now the store must be checked, and this user cannot write there.
     for flags in ["--device", "nvidia.com/gpu=2"], ["-e", "NVIDIA_VISIBLE_DEVICES=2"]:
         report = report_of(engines.rootless_podman_run(*flags))

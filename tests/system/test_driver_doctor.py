@@ -6,51 +6,27 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import system
 from tests.lab.base import sh, write
 from tests.system.driver_tools import (
     NEXT_VERSION,
     answer,
     await_quiet,
     fall_off_the_bus,
+    findings,
+    kernel_log_fixture,  # noqa: F401
     refusal,
 )
 
 pytestmark = pytest.mark.labs("v2")
-KMSG = Path("/dev/kmsg")
-
-
-@pytest.fixture(autouse=True)
-def kernel_log(host):
-    """A file in place of the lab's /dev/kmsg."""
-    file = write(host.scratch / "kmsg", "")
-    if not KMSG.exists():
-        KMSG.touch()
-        host.cleanups.callback(KMSG.unlink)
-    system.mount(file, KMSG, flags=system.MS_BIND)
-    host.cleanups.callback(sh, "umount", "--lazy", KMSG)
-    return file
 
 
 @pytest.fixture
-def doctor(gpuhook):
-    """By check, what is not well, as one text."""
-
-    def call(status):
-        report = answer(gpuhook("doctor", "--json", "--timeout", "600"), status)
-        assert report["healthy"] == (status == 0)
-        found = {}
-        for it in report["findings"]:
-            if it["status"] != "ok":
-                line = f"{it['status']}: {it['message']} => {it['remedy']}\n"
-                found[it["check"]] = found.get(it["check"], "") + line
-        return found
-
-    return call
+def doctor(gpuhook, kernel_log):
+    return lambda status: findings(gpuhook, status)
 
 
 @pytest.mark.labs("v1", "v2")
-def test_a_sound_host_fits_one_screen(containers, gpuhook, lab):
+def test_a_sound_host_fits_one_screen(containers, gpuhook, lab, kernel_log):
     containers.start(gpus="0")
     result = gpuhook("doctor", "--timeout", "600")
     assert result.returncode == 0, result.stdout

@@ -41,7 +41,7 @@ def host(host):
 
 
 def hang(host, **when):
-    configure(host, nvml_deadline_seconds=0.3, nvml_give_up_seconds=NEVER)
+    configure(host, nvml_deadline_seconds=0.3, nvml_give_up_seconds=NEVER, wait_seconds=1)
     host.nvml.hang(**when)
 
 

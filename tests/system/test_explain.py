@@ -53,7 +53,7 @@ def test_it_tells_the_truth(host, gpu, gpuhook):
     assert {node["path"] for node in plan["nodes"]} == set(container.report()["nodes"])
     for link in plan["links"]:
         assert container.exec("readlink", link["path"]).stdout.strip() == link["target"]
-    assert len(plan["mounts"]) == 2
+    assert len(plan["mounts"]) == (2 if gpu.via == "hook" else 3)
     for mount in plan["mounts"]:
         assert Path(f"{inside}{mount['target']}").samefile(mount["source"])
     assert shown_in_procfs(container) == plan["procfs"]

@@ -122,6 +122,9 @@ def test_a_trap_at_every_path(host, gpu, canary, trap):
         container = gpu.make(env=ENV)
         set_traps(container, paths.split(), trap, canary)
         if (group, trap) == ("files", "huge file"):
+            assert "is over 256 KiB" in refusal(container)
+            for path in ("/etc/ld.so.conf", "/etc/ld.so.conf.d/libc.conf"):
+                inside(container, path).unlink()
             assert "ld.so.cache is larger than the limit of 4 MiB" in refusal(container)
             inside(container, "/etc/ld.so.cache").unlink()
         if group == "etc":
@@ -282,6 +285,7 @@ def test_no_mount_comes_from_the_image_and_nothing_of_ours_stays(host, gpu, cana
     assert [one for one in points if not one.startswith(("/proc", "/dev", "/sys"))] == [
         "/",
         DRIVER_DIR,
+        *["/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"] * (gpu.via != "hook"),
     ]
     assert sorted(os.listdir(f"/proc/{container.pid}/fd")) == ["0", "1", "2"]
     assert canary.is_untouched()

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hook.doctor import containers, kernel_log
-from hook.driver import kernel
+from hook.doctor import containers
+from hook.driver import kernel, kernel_log
 from hook.driver.gpus import cache, procfs
 from hook.driver.gpus.inventory import Gpu
 from hook.linux import processes

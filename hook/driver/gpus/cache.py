@@ -7,7 +7,7 @@ from hook.driver import kernel
 from hook.driver.gpus.inventory import NVML, PROCFS, Gpu, Inventory, gpu_from
 from hook.record import plain
 
-FORMAT = 3
+FORMAT = 4
 
 
 def read(migs: bool = True) -> Inventory | None:
@@ -20,7 +20,7 @@ def read(migs: bool = True) -> Inventory | None:
                 continue
             fields = document["inventory"]
             if fields["load"] == load and (
-                source != NVML or not migs or fields["partitions"] == kernel.mig_identity()
+                not migs or fields["partitions"] == kernel.mig_identity()
             ):
                 return Inventory(**{**fields, "gpus": tuple(map(gpu_from, fields["gpus"]))})
     return None
@@ -31,7 +31,9 @@ def keep(found: Inventory) -> None:
     earlier = read(migs=False)
     if found.source == PROCFS and earlier:
         known = {gpu.bus_id: gpu for gpu in earlier.gpus}
-        found = found.replace(gpus=[_merged(gpu, known.get(gpu.bus_id, gpu)) for gpu in found.gpus])
+        is_same = earlier.partitions == found.partitions
+        gpus = [_merged(gpu, known.get(gpu.bus_id, gpu), is_same) for gpu in found.gpus]
+        found = found.replace(gpus=gpus, logged_until=earlier.logged_until)
     write(found)
     if found.source == NVML:
         files.remove(f"{paths.run_dir()}/{_file_name(PROCFS)}")
@@ -50,11 +52,15 @@ def checksum(fields: object) -> int:
     return int.from_bytes(repr(fields).encode(), "little") % (2**61 - 1)
 
 
-def _merged(gpu: Gpu, before: Gpu) -> Gpu:
-    """Only NVML can say that a lost GPU is back, or that its order is not that of the bus."""
-    if before.is_lost:
-        return gpu.replace(index=before.index, fault=before.fault, is_lost=True)
-    return gpu if before.index is None else gpu.replace(index=before.index)
+def _merged(gpu: Gpu, before: Gpu, has_same_partitions: bool) -> Gpu:
+    """What was known stands. Only NVML can say that a GPU which failed is back."""
+    if not has_same_partitions:
+        before = before.replace(migs=(), mig_mode=before.mig_mode or gpu.mig_mode)
+    if before.is_lost or before.xid or (gpu.is_silent() and not before.is_silent()):
+        return before
+    told = {name: value for name, value in plain(gpu).items() if value or value == 0}
+    index = gpu.index if before.index is None else before.index
+    return before.replace(**{**told, "index": index, "fault": gpu.fault})
 
 
 def _file_name(source: str) -> str:

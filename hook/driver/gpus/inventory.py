@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from hook.errors import UnavailableError
 from hook.record import Record
 
 TYPE_CHECKING = False
@@ -15,6 +16,23 @@ if TYPE_CHECKING:
 NVML, PROCFS = "nvml", "procfs"
 # How long an answer with a fault in it is used before NVML is asked again.
 RETRY_SECONDS = 30
+
+
+class UnsettledError(UnavailableError):
+    """The driver is there, and has yet to tell enough of its GPUs."""
+
+
+class Need(Record):
+    """What a caller must know of the GPUs."""
+
+    # As in a request.
+    names: Sequence[str] = ()
+    # Without this, the MIG devices may be out of date or missing.
+    migs: bool = True
+    # Ask again, for something may have changed that leaves no sign.
+    is_fresh: bool = False
+    # Whether a GPU that sleeps may be woken only to renew an answer.
+    may_wake: bool = True
 
 
 class Mig(Record):
@@ -44,8 +62,14 @@ class Gpu(Record):
     fault: str = ""
     # Whether the fault is that it is gone.
     is_lost: bool = False
+    # The Xid that the fault is known by, until NVML has spoken.
+    xid: int | None = None
     # How many active links lead to each peer, by its PCI address or "switch".
     nvlinks: Mapping[str, int] = {}
+
+    def is_silent(self) -> bool:
+        """In an answer from procfs: whether its file has not been read yet."""
+        return self.minor is None and not self.is_lost
 
     def label(self) -> str:
         if self.index is None:
@@ -65,6 +89,8 @@ class Inventory(Record):
     # for as long as they do.
     load: Sequence[object] = ()
     partitions: Sequence[object] = ()
+    # The time of the last complaint in the kernel's log that this answer takes account of.
+    logged_until: float = 0
 
     def look_up(self, names: Sequence[str]) -> dict[str, tuple[Gpu, Mig | None]]:
         """What each name stands for: an index, a UUID or a PCI address. Others are left out."""
@@ -87,8 +113,38 @@ class Inventory(Record):
     def is_degraded(self) -> bool:
         return self.source != NVML or any(gpu.fault for gpu in self.gpus)
 
-    def is_due(self) -> bool:
-        return self.is_degraded() and not 0 <= now() - self.taken_at < RETRY_SECONDS
+    def is_due(self, need: Need) -> bool:
+        # Only NVML tells when a GPU with no instance leaves MIG mode.
+        may_change = need.migs and any(gpu.mig_mode and not gpu.migs for gpu in self.gpus)
+        is_old = not 0 <= now() - self.taken_at < RETRY_SECONDS
+        return self.is_doubted(need) or (is_old and (may_change or self.is_degraded()))
+
+    def is_doubted(self, need: Need) -> bool:
+        """A GPU can be partitioned anew into instances that only their UUIDs tell apart."""
+        if need.is_fresh or self.source != NVML or not need.migs:
+            return need.is_fresh
+        names = [name for name in need.names if name[:4].upper() == "MIG-"]
+        return len(self.look_up(names)) < len(names) and now() - self.taken_at > 1
+
+    def tells(self, need: Need) -> bool:
+        """Whether NVML could tell this caller no more."""
+        if self.source == NVML:
+            return True
+        if "all" in need.names:
+            return not (self.doubt() if need.migs else any(gpu.is_silent() for gpu in self.gpus))
+        found = self.look_up(need.names)
+        is_partial = need.migs or not all(gpu.uuid and gpu.index is not None for gpu in self.gpus)
+        is_unknown = is_partial and len(found) < len({*need.names})
+        return not is_unknown and not any(gpu.is_silent() for gpu, _ in found.values())
+
+    def doubt(self) -> str:
+        """Why a list of the host's devices could be wrong, or ""."""
+        for gpu in self.gpus if self.source != NVML else ():
+            if gpu.is_silent() or gpu.index is None:
+                return f"{gpu.label()} has not been described"
+            if gpu.mig_mode and not gpu.migs:
+                return f"{gpu.label()} is in MIG mode"
+        return ""
 
 
 def now() -> float:

@@ -10,14 +10,20 @@ from hook import files
 from hook.driver import kernel
 from hook.driver.gpus.inventory import Gpu
 
-_READ_SECONDS = 2.5
 # Used only on a starved host, where giving up on the child would cost every GPU.
 _SLACK_SECONDS = 5
+_IDENTITY = ("bus_id", "uuid", "minor", "model")
 _SILENT = "does not answer (the kernel module did not describe it)"
 
 
-def gpus() -> list[Gpu]:
-    return parse(_read_information())
+def gpus(stall: float = 5, limit: float = 60) -> list[Gpu]:
+    """Reads on for as long as a file comes every `stall` seconds, and at most `limit` in all."""
+    return [
+        gpu.replace(mig_mode=True)
+        if gpu.minor is not None and kernel.mig_instances(gpu.minor)
+        else gpu
+        for gpu in parse(_read_information(stall, limit))
+    ]
 
 
 def parse(information: Mapping[str, str]) -> list[Gpu]:
@@ -40,10 +46,12 @@ def parse(information: Mapping[str, str]) -> list[Gpu]:
 
 def completed(answers: Sequence[Gpu]) -> list[Gpu]:
     """NVML's list, with the identity of each GPU that it could not describe or left out."""
-    described = {gpu.bus_id for gpu in answers if not gpu.fault}
-    if described >= {*kernel.bus_ids()}:
+    if {gpu.bus_id for gpu in answers if not gpu.fault} >= {*kernel.bus_ids()}:
         return list(answers)
-    others = {gpu.bus_id: gpu for gpu in gpus() if gpu.bus_id not in described}
+    from_kernel = gpus()
+    answers = [_at_the_kernels_address(gpu, from_kernel) for gpu in answers]
+    described = {gpu.bus_id for gpu in answers if not gpu.fault}
+    others = {gpu.bus_id: gpu for gpu in from_kernel if gpu.bus_id not in described}
     healthy = [gpu.bus_id for gpu in answers if not gpu.fault]
     in_pci_order = healthy == [bus_id for bus_id in kernel.bus_ids() if bus_id in described]
     faulty = len(answers) - len(healthy)
@@ -52,9 +60,8 @@ def completed(answers: Sequence[Gpu]) -> list[Gpu]:
     for gpu in answers:
         bus_id = gpu.bus_id or (next(iter(others), "") if can_match else "")
         match = others.pop(bus_id, None) if gpu.fault else None
-        result.append(
-            match.replace(index=gpu.index, fault=gpu.fault, is_lost=gpu.is_lost) if match else gpu
-        )
+        gaps = [name for name in _IDENTITY if match and getattr(gpu, name) in (None, "")]
+        result.append(gpu.replace(**{name: getattr(match, name) for name in gaps}))
     unlisted = "is lost (NVML does not list it)"
     missing = [
         gpu.replace(index=None, fault=unlisted, is_lost=True)
@@ -64,6 +71,15 @@ def completed(answers: Sequence[Gpu]) -> list[Gpu]:
     if missing and in_pci_order:
         return _in_their_places(result, missing)
     return result + missing
+
+
+def _at_the_kernels_address(gpu: Gpu, from_kernel: Sequence[Gpu]) -> Gpu:
+    """The two sources may spell an address differently, and then agree on another identity."""
+    for name in ("uuid", "bus_id", "minor"):
+        for other in from_kernel if getattr(gpu, name) not in (None, "") else ():
+            if getattr(other, name) == getattr(gpu, name):
+                return gpu.replace(bus_id=other.bus_id)
+    return gpu
 
 
 def _is_ours(gpu: Gpu) -> bool:
@@ -88,24 +104,28 @@ def _has_exclusions() -> bool:
     return any(params.get(key, "").strip('"') for key in ("ExcludedGpus", "GpuBlacklist"))
 
 
-def _read_information() -> dict[str, str]:
-    """Before driver 590 these files can block behind a hung GPU, so a child reads them."""
+def _read_information(stall: float, limit: float) -> dict[str, str]:
+    """Before driver 590 these files wait for any GPU that initialises, so a child reads them."""
     texts = dict.fromkeys(kernel.bus_ids(), "")
+    finished = threading.Semaphore(0)
 
     def read(bus_id: str) -> None:
-        with open(f"{kernel.PROC}/gpus/{bus_id}/information", errors="replace") as file:
-            texts[bus_id] = file.read(files.MIB)
+        try:
+            with open(f"{kernel.PROC}/gpus/{bus_id}/information", errors="replace") as file:
+                texts[bus_id] = file.read(files.MIB)
+        finally:
+            finished.release()
 
     def read_all() -> dict[str, str]:
-        readers = [threading.Thread(target=read, args=(one,), daemon=True) for one in texts]
-        for reader in readers:
-            reader.start()
-        end = time.monotonic() + _READ_SECONDS
-        for reader in readers:
-            reader.join(max(end - time.monotonic(), 0))
+        for bus_id in texts:
+            threading.Thread(target=read, args=(bus_id,), daemon=True).start()
+        end = time.monotonic() + limit
+        for _ in texts:
+            if not finished.acquire(timeout=max(min(stall, end - time.monotonic()), 0)):
+                break
         return dict(texts)
 
     try:
-        return ctypes_nvml.call_isolated(read_all, _READ_SECONDS + _SLACK_SECONDS)
+        return ctypes_nvml.call_isolated(read_all, limit + _SLACK_SECONDS)
     except ctypes_nvml.NvmlError:
         return texts

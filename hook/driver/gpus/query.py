@@ -1,196 +1,127 @@
-"""Asking NVML for the GPUs: once for all starts, and never for longer than a start can wait.
+"""Waiting for the list of GPUs: NVML is asked once for all starts, and slow is not faulty.
 
-One detached process holds a lock and asks. Starts watch for its answer, and at their deadline
-turn to procfs while it goes on.
+One detached process holds a lock and asks NVML. Starts watch for its answer. At their deadline a
+second one reads procfs, and they take whichever answer first tells them enough.
 """
 
-import grp
 import os
-import pwd
 import time
-from contextlib import ExitStack, suppress
 
-from hook import files, log, paths
+from hook import files, paths
 from hook.config import Config
-from hook.driver import gate, kernel
-from hook.driver.gpus import cache, inventory
-from hook.driver.gpus.inventory import Inventory
-from hook.driver.store import manifest
+from hook.driver import kernel
+from hook.driver.gpus import cache, inventory, survey
+from hook.driver.gpus.inventory import Inventory, Need, UnsettledError
 from hook.driver.store.manifest import DriverFiles
-from hook.errors import ConfigError, describe, quote
-from hook.linux import processes
 
-PROCESS_NAME = "gpuhook-survey"
 _NVML_LOCK, _PROCFS_LOCK = "gpus-nvml.lock", "gpus-procfs.lock"
 # What a start gives a new attempt when it has an older answer to go on with.
 _PATIENCE_SECONDS = 0.5
+# For a process to start and to write its answer, on a starved host.
+_SLACK_SECONDS = 5
 # How many surveyors a start sees end with no answer before it asks by itself.
 _LAUNCHES = 2
 
 
-class _DriverChangedError(Exception):
-    pass
-
-
 def obtain(
-    config: Config, driver_files: DriverFiles, migs: bool, known: Inventory | None, read_only: bool
+    config: Config, driver_files: DriverFiles, need: Need, known: Inventory | None, end: float
 ) -> Inventory | None:
-    """A fresh answer, or else the `known` one. None when the module changed meanwhile."""
-    user = nvml_user(config)
-    if read_only or not paths.writable(paths.run_dir()):
-        return known or ask(config, driver_files, config.nvml_deadline_seconds, user)
-    identity = kernel.load_identity()
-    # An answer from procfs has no MIG devices, so to go on with it is to be refused.
-    can_go_on = known and (known.source == inventory.NVML or not migs)
-    end = time.monotonic() + (_PATIENCE_SECONDS if can_go_on else config.nvml_deadline_seconds)
-    pause = 0.002
-    launches = 0
-    while _is_steady(identity, driver_files):
+    """A better answer, or else the `known` one. None when the module changed meanwhile.
+
+    `end` is the time.monotonic() at which `wait-seconds` are over.
+    """
+    survey.nvml_user(config)  # A wrong setting is for this process to report.
+    if not paths.writable(paths.run_dir()):
+        return known or survey.ask(config, driver_files, config.nvml_deadline_seconds)
+    identity, started = kernel.load_identity(), time.monotonic()
+    should_ask = not known or known.is_due(need)
+    can_go_on = known and known.tells(need) and not known.is_doubted(need)
+    deadline = started + (_PATIENCE_SECONDS if can_go_on else config.nvml_deadline_seconds)
+    end = max(end, deadline + survey.stall_seconds(config) + _SLACK_SECONDS)
+    best, launches, pause = known, 0, 0.002
+    while survey.is_steady(identity, driver_files):
+        now = time.monotonic()
         try:
-            # On every round, in case the last one was killed.
-            launches += _start_surveyor(config, driver_files, user, known, launches < _LAUNCHES)
+            if should_ask and best == known and not (known and launches):
+                # On every round, in case the last one was killed.
+                launches += _start_nvml(config, driver_files, known, launches < _LAUNCHES)
+            if not best and now >= deadline:
+                _start_procfs(config)
         except OSError:
             # No answer can be kept, as when /run is full.
-            return known or ask(config, driver_files, max(end - time.monotonic(), 0.1), user)
-        if known and not launches:
-            return cache.read(migs) or known  # Someone is at it, perhaps with a hung NVML.
+            return best or survey.ask(config, driver_files, max(deadline - now, 0.1))
+        ages = _ages_of_survey()
+        best = cache.read(need.migs) or best
+        if best and (not ages or now >= end or (best != known and best.source == inventory.NVML)):
+            return best
+        if best and ages:
+            # A survey that someone else began long ago may have a hung NVML.
+            is_ours = (launches or best.is_doubted(need)) and now < deadline
+            if not is_ours and not _is_worth_waiting(best, need, config, *ages):
+                return best
+        elif now >= end:
+            raise UnsettledError(
+                f"after {now - started:.0f} s, the GPUs are still being initialised",
+                "turn persistence mode on, or raise wait-seconds",
+            )
         time.sleep(pause := min(pause * 1.3, 0.05))
-        if (found := cache.read(migs)) and found != known:
-            return found
-        if time.monotonic() >= end:
-            reason = f"no answer in {config.nvml_deadline_seconds:g} s"
-            return known or _fall_back(reason, identity, migs)
     return None
 
 
-def ask(
-    config: Config, driver_files: DriverFiles, deadline: float, user: tuple[int, int] | None = None
-) -> Inventory | None:
-    """Ask NVML now, or failing that procfs. None when the module changed meanwhile."""
-    import ctypes_nvml
-    from hook.driver.gpus import procfs
+def _is_worth_waiting(best: Inventory, need: Need, config: Config, age: float, idle: float) -> bool:
+    """For NVML, when procfs has not told enough."""
+    if best.tells(need) or age >= config.wait_seconds:
+        return False
+    has_some = not need.migs and "all" in need.names and not all(gpu.fault for gpu in best.gpus)
+    # NVML may be at work and show no sign of it, so only a start that can go on gives it up.
+    return not has_some or idle < survey.stall_seconds(config)
 
-    identity, partitions = kernel.load_identity(), kernel.mig_identity()
-    failures: list[Exception] = []
 
-    def check_module() -> None:
-        # NVML's initialisation runs modprobe, and holds the module.
-        if not _is_steady(identity, driver_files):
-            raise _DriverChangedError
-
-    def before_retry(failure: Exception) -> None:
-        check_module()
-        failures.append(failure)
-        log.event("info", "nvml-retry", f"NVML failed, and is asked again: {failure}")
-
-    started = time.monotonic()
-    reason = ""
+def _ages_of_survey() -> tuple[float, float] | None:
+    """The seconds since NVML was asked, and since it last got further. None if it is not at it."""
+    path = f"{paths.run_dir()}/{_NVML_LOCK}"
     try:
-        check_module()
-        answers = ctypes_nvml.inventory(
-            driver_files.source_of(manifest.NVML),
-            deadline=deadline,
-            attempts=config.nvml_attempts,
-            user=user,
-            before_retry=before_retry,
-            watch=check_module,
-        )
-    except ctypes_nvml.NvmlError as error:
-        reason = str(error)
-    except _DriverChangedError:
-        return None
-    seconds = round(time.monotonic() - started, 3)
-    outcome = f"failed after {seconds} s: {reason}" if reason else f"answered in {seconds} s"
-    level = "warning" if reason else "info"
-    log.event(level, "nvml", f"NVML {outcome}", seconds=seconds, attempts=len(failures) + 1)
-    if not _is_steady(identity, driver_files):
-        return None
-    if reason:
-        return Inventory(
-            procfs.gpus(), inventory.PROCFS, reason, inventory.now(), seconds, identity
-        )
-    gpus = procfs.completed([inventory.gpu_from(answer) for answer in answers])
-    return Inventory(gpus, inventory.NVML, "", inventory.now(), seconds, identity, partitions)
+        os.close(files.lock(path, wait=False))
+    except BlockingIOError:
+        status = os.stat(path)
+        return inventory.now() - status.st_atime, inventory.now() - status.st_mtime
+    except OSError:
+        pass
+    return None
 
 
-def nvml_user(config: Config) -> tuple[int, int] | None:
-    if not config.user or paths.is_rootless():
-        return None
-    user, _, group = config.user.partition(":")
-    try:
-        uid = int(user) if user.isdecimal() else pwd.getpwnam(user).pw_uid
-        if not group:
-            return uid, uid if user.isdecimal() else pwd.getpwnam(user).pw_gid
-        return uid, int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
-    except KeyError:
-        raise ConfigError(
-            f"user is {quote(config.user)}, which this host does not know",
-            "correct it or remove it",
-        ) from None
-
-
-def _is_steady(identity: list[object], driver_files: DriverFiles) -> bool:
-    live = kernel.init_state() == "live" and not gate.is_changing()
-    return live and driver_files.version in identity and kernel.load_identity() == identity
-
-
-def _start_surveyor(
-    config: Config,
-    driver_files: DriverFiles,
-    user: tuple[int, int] | None,
-    known: Inventory | None,
-    may_launch: bool,
+def _start_nvml(
+    config: Config, driver_files: DriverFiles, known: Inventory | None, may_launch: bool
 ) -> bool:
-    """False if one is at work already, or has just finished."""
+    """False if a surveyor is at work already, or has just finished."""
     try:
         lock = files.lock(f"{paths.run_dir()}/{_NVML_LOCK}", wait=False)
     except BlockingIOError:
         return False
+    began = inventory.now()
+
+    def note_progress(fd: int) -> None:
+        # The lock's two times hold the survey's, on the boot clock.
+        os.utime(fd, (began, inventory.now()))
+
     with lock:
         latest = cache.read()
         if latest and latest != known:
             return False
         if not may_launch:
             raise ChildProcessError("the surveyors leave no answer")
-        child = os.fork()
-        if child == 0:
-            try:
-                # Twice, so that the runtime that the shim becomes has no child of ours.
-                os.setsid()
-                if os.fork() == 0:
-                    _survey(config, driver_files, user, lock)
-            except Exception as error:
-                log.event("error", "nvml", f"the GPUs could not be listed: {describe(error)}")
-            finally:
-                os._exit(0)
-    with suppress(ChildProcessError):  # Our caller may have left SIGCHLD ignored.
-        os.waitpid(child, 0)
+        note_progress(lock)
+        survey.detach(
+            lambda fd: survey.of_nvml(config, driver_files, lambda: note_progress(fd)), lock
+        )
     return True
 
 
-def _survey(
-    config: Config, driver_files: DriverFiles, user: tuple[int, int] | None, lock: int
-) -> None:
-    processes.detach(PROCESS_NAME, keep=lock)
-    log.Sinks.stderr = False
-    gate.expect_no_longer()
-    deadline = max(config.nvml_give_up_seconds, config.nvml_deadline_seconds)
-    if found := ask(config, driver_files, deadline, user):
-        cache.keep(found)
-    # While a child is stuck in the driver we keep the lock, so that no more pile up behind it.
-    with suppress(ChildProcessError):
-        while True:
-            os.wait()
-
-
-def _fall_back(reason: str, identity: list[object], migs: bool) -> Inventory:
-    from hook.driver.gpus import procfs
-
-    with ExitStack() as stack:
-        with suppress(OSError):  # The lock only spares other starts the reading.
-            stack.enter_context(files.lock(f"{paths.run_dir()}/{_PROCFS_LOCK}"))
-        if found := cache.read(migs):
-            return found
-        found = Inventory(procfs.gpus(), inventory.PROCFS, reason, inventory.now(), 0, identity)
-        cache.write(found)
-        return found
+def _start_procfs(config: Config) -> None:
+    try:
+        lock = files.lock(f"{paths.run_dir()}/{_PROCFS_LOCK}", wait=False)
+    except BlockingIOError:
+        return
+    with lock:
+        if not cache.read():
+            survey.detach(lambda _: survey.of_procfs(config), lock)

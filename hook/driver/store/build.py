@@ -1,6 +1,7 @@
 """Filling the store. Every step can be cut short by a kill, and done again by the next start."""
 
 import errno
+import glob
 import os
 import shutil
 import stat
@@ -9,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 from hook import files, jsonio, log, paths
 from hook.config import Config
-from hook.driver.store import manifest, prune
+from hook.driver.store import firmware, manifest, prune
 from hook.driver.store.manifest import DriverFile, DriverFiles
 from hook.driver.store.search import Search
 from hook.errors import UnavailableError, describe
@@ -18,6 +19,8 @@ from hook.linux import selinux
 from hook.record import plain
 
 _DRAFT = ".incoming"
+# Then a start does without the store. Filling one by copying takes a few seconds.
+_LOCK_SECONDS = 10
 
 
 def restock(
@@ -40,8 +43,9 @@ def restock(
                 current = None if force else manifest.read_current(config, version)
                 if current and current.is_stored:
                     return current
-                stocked = _stock(config, version, stored_home, capabilities)
+                # First, for there may be room for only one version.
                 prune.prune(config, version)
+                stocked = _stock(config, version, stored_home, capabilities)
             files.remove(f"{unstored_home}/{manifest.MANIFEST}")
             return stocked
         except OSError as error:
@@ -49,8 +53,11 @@ def restock(
                 problem = f"the store cannot be used ({describe(error)})"
                 log.warning("fallback", f"{problem}; the driver's files are mounted one by one")
     if paths.writable(os.path.dirname(unstored_home)):
-        with _locked(os.path.dirname(unstored_home)):
-            return _stock(config, version, unstored_home, capabilities)
+        try:
+            with _locked(os.path.dirname(unstored_home)):
+                return _stock(config, version, unstored_home, capabilities)
+        except TimeoutError as error:
+            raise UnavailableError(f"{error.filename}: {error.strerror}") from None
     unstored = preview(config, version)
     return unstored and unstored.replace(home=unstored_home, is_stored=False)
 
@@ -66,9 +73,13 @@ def preview(config: Config, version: str) -> DriverFiles | None:
 
 
 def build_view(config: Config, version: str, capabilities: Sequence[str]) -> DriverFiles:
+    # An earlier start may have had to do without the store.
+    unstored = manifest.read_current(config, version, only=manifest.homes(config, version)[1])
+    if unstored and manifest.is_whole(unstored.view(capabilities)):
+        return unstored
     driver_files = manifest.read_current(config, version)
     if driver_files:
-        with suppress(OSError), _locked(os.path.dirname(driver_files.home)):
+        with suppress(OSError), _locked(os.path.dirname(driver_files.home), seconds=1):
             _make_view(driver_files, capabilities)
     if not driver_files or not manifest.is_whole(driver_files.view(capabilities)):
         driver_files = restock(config, version, capabilities, force=True)
@@ -82,10 +93,40 @@ def build_view(config: Config, version: str, capabilities: Sequence[str]) -> Dri
     return driver_files
 
 
+def mend(config: Config, found: DriverFiles) -> tuple[DriverFiles, list[str]]:
+    """Read every file, and bring in again those that are damaged. Also returns what was done."""
+    from hook.driver.store import verify
+
+    found = restock(config, found.version, force=True) or found
+    notes = []
+    for file in [file for file, is_sound in verify.examine(found) if not is_sound]:
+        outcome = "is left out" if verify.is_only_copy(file) else "has been copied again"
+        with suppress(OSError), _locked(config.store):
+            for path in glob.glob(f"{glob.escape(found.home)}/views/*/{glob.escape(file.path)}"):
+                os.unlink(path)
+            os.unlink(file.source)
+            notes.append(f"{file.path} was damaged in the store, and {outcome}")
+            log.event("warning", "store", notes[-1])
+    if notes and not (mended := restock(config, found.version, force=True)):
+        raise UnavailableError(notes[0], f"reinstall {found.version}, or reboot")
+    found = mended if notes and mended else found
+    with suppress(OSError):
+        if found.is_stored:
+            verify.record(found)
+    return found, notes
+
+
+def tidy(config: Config, loaded: str) -> list[str]:
+    """Drop the versions that nothing needs, unless the store is busy or read-only."""
+    with suppress(OSError), _locked(config.store):
+        return prune.prune(config, loaded)
+    return []
+
+
 @contextmanager
-def _locked(directory: str) -> Iterator[None]:
+def _locked(directory: str, seconds: float = _LOCK_SECONDS) -> Iterator[None]:
     files.make_directories(directory)
-    with files.lock(f"{directory}/{prune.LOCK}"), files.Umask():
+    with files.lock(f"{directory}/{prune.LOCK}", seconds=seconds), files.Umask():
         yield
 
 
@@ -155,9 +196,16 @@ def _stock(
     _make_directories(home)
     if is_stored:
         driver_files = driver_files.replace(files=_retain(driver_files.files, home))
+    for source in filter(None, map(driver_files.source_of, (manifest.NVML, "libcuda"))):
+        if not manifest.can_load(source):
+            raise UnavailableError(f"{source} is on a noexec mount", "mount that with exec")
     driver_files = driver_files.replace(
         cuda=_cuda_version(driver_files), home=home, is_stored=is_stored
     )
+    if not paths.is_rootless():
+        firmware.provide(driver_files)
+        linked = f"{firmware.UPDATES}/nvidia/{version}"
+        stamps[linked] = manifest.stamp(linked)
     if driver_files.source_of("libcuda") and not driver_files.cuda:
         # NVIDIA_REQUIRE_CUDA goes unjudged meanwhile, so the next start asks again.
         stamps[home] = "never current"
@@ -204,6 +252,7 @@ def _retain(driver_files: Sequence[DriverFile], home: str) -> list[DriverFile]:
             if not os.path.lexists(target):
                 added.append(target)
             if not _is_same(file.source, target):
+                files.remove(f"{home}/{manifest.CHECKSUMS}")
                 # An installer may write over an unversioned file in place, through a hard link.
                 _bring(file.source, target, home, may_link=os.path.basename(home) in file.path)
             kept.append(file.replace(source=target, size=os.stat(target).st_size))
@@ -258,7 +307,7 @@ def _make_view(driver_files: DriverFiles, capabilities: Sequence[str]) -> None:
                 os.link(file.source, draft)
         # The soname goes last: `manifest.is_whole` takes it as the sign that the rest is there.
         for alias in reversed(file.names):
-            if alias != name and not os.path.exists(f"{folder}/{alias}"):
+            if alias != name and os.path.realpath(f"{folder}/{alias}") != os.path.realpath(path):
                 with _replacing(f"{folder}/{alias}", driver_files.home) as draft:
                     os.symlink(name, draft)
                     selinux.share(draft)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+# Of the files that only the store still has. An older gpuhook passes over a name with a dot.
+CHECKSUMS = ".checksums.json"
 NVML = "libnvidia-ml"
 OPERATOR_ROOT = "/run/nvidia/driver"
 
@@ -99,9 +101,9 @@ def search_settings(config: Config) -> list[str]:
     return [config.root, config.ldcache, config.store]
 
 
-def read_current(config: Config, version: str) -> DriverFiles | None:
+def read_current(config: Config, version: str, only: str = "") -> DriverFiles | None:
     """What a manifest says, provided that nothing it was made from has changed."""
-    for home in filter(None, homes(config, version)):
+    for home in filter(None, [only] if only else homes(config, version)):
         document = files.read_document(f"{home}/{MANIFEST}", FORMAT)
         try:
             if (
@@ -114,11 +116,18 @@ def read_current(config: Config, version: str) -> DriverFiles | None:
                 driver_files = DriverFiles(
                     version, document["root"], document["cuda"], known, home, *flags
                 )
-                if os.path.exists(driver_files.source_of(NVML)):
+                if can_load(driver_files.source_of(NVML)):
                     return driver_files
         except (KeyError, TypeError, AttributeError):
             pass  # A damaged manifest costs only a search.
     return None
+
+
+def can_load(library: str) -> bool:
+    try:
+        return not os.statvfs(library).f_flag & os.ST_NOEXEC
+    except OSError:
+        return False
 
 
 def is_whole(chosen: View) -> bool:

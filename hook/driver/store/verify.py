@@ -1,0 +1,57 @@
+"""Finding damage in the store that leaves a file's size and time as they were."""
+
+import filecmp
+import os
+import zlib
+from collections.abc import Iterator
+
+from hook import files, jsonio
+from hook.driver.store.manifest import CHECKSUMS, DriverFile, DriverFiles
+
+_FORMAT = 1
+
+
+def examine(driver_files: DriverFiles) -> Iterator[tuple[DriverFile, bool]]:
+    """Each file, and whether it is sound. Reading them all takes seconds."""
+    recorded = _recorded(driver_files)
+    for file in driver_files.files:
+        try:
+            if not is_only_copy(file):
+                is_sound = os.path.samefile(file.origin, file.source) or filecmp.cmp(
+                    file.origin, file.source, shallow=False
+                )
+            else:
+                is_sound = file.path not in recorded or recorded[file.path] == _checksum(file)
+        except OSError:
+            is_sound = False
+        yield file, is_sound
+
+
+def record(driver_files: DriverFiles) -> None:
+    """For files that are known to be sound, and can no longer be compared with the host's."""
+    recorded = _recorded(driver_files)
+    sums = {
+        file.path: recorded.get(file.path) or _checksum(file)
+        for file in driver_files.files
+        if is_only_copy(file)
+    }
+    if sums != recorded:
+        document = jsonio.dumps({"format": _FORMAT, "files": sums})
+        files.write_atomic(f"{driver_files.home}/{CHECKSUMS}", document)
+
+
+def is_only_copy(file: DriverFile) -> bool:
+    return os.path.realpath(file.origin) == os.path.realpath(file.source)
+
+
+def _recorded(driver_files: DriverFiles) -> dict[str, int]:
+    document = files.read_document(f"{driver_files.home}/{CHECKSUMS}", _FORMAT) or {}
+    return document["files"] if isinstance(document.get("files"), dict) else {}
+
+
+def _checksum(file: DriverFile) -> int:
+    value = 0
+    with open(file.source, "rb") as opened:
+        while chunk := opened.read(files.MIB):
+            value = zlib.crc32(chunk, value)
+    return value
