@@ -4,6 +4,7 @@ Nothing is loaded, and no setting of the GPU is changed. With $GPUHOOK_FIXTURES 
 directory, what the driver reports is kept there.
 """
 
+import itertools
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import unittest
 from pathlib import Path
 
@@ -40,6 +42,15 @@ print(json.dumps({
     "bytes": list(back.raw),
     "libraries": [path for path in mapped if "/libcuda" in path or "/libnvidia" in path],
 }))
+"""
+NVML_PROGRAM = """
+import ctypes, glob, os
+nvml = ctypes.CDLL("libnvidia-ml.so.1")
+count, handle = ctypes.c_uint(), ctypes.c_void_p()
+assert nvml.nvmlInit_v2() == nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)) == 0
+for index in range(count.value):
+    nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle))
+print(*map(os.path.realpath, glob.glob("/proc/self/fd/*")))
 """
 
 
@@ -101,7 +112,100 @@ class RealDriver(unittest.TestCase):
         for gpu in self.info["gpus"]:
             information = (PROC / "gpus" / gpu["bus_id"] / "information").read_text()
             self.assertRegex(information, rf"Device Minor:\s+{gpu['minor']}\n")
-            self.assertIn(gpu["uuid"], information)
+            shown = re.findall(r"GPU UUID:\s+(GPU-[0-9a-f-]+)$", information, re.MULTILINE)
+            self.assertIn(shown, ([gpu["uuid"]], []))
+
+    def test_procfs_keeps_its_inodes_when_its_times_move(self):
+        """A new MIG partition is told by inode, and a second mount of /proc has other times."""
+        paths = [PROC / "gpus", *PROC.glob("capabilities/gpu*/mig/gi*/ci*")]
+        command = ("unshare", "--mount", "--pid", "--fork", "--mount-proc", "stat", "-c", "%i")
+        other = subprocess.run([*command, *paths], capture_output=True, text=True, check=False)
+        if other.returncode:
+            self.skipTest("it takes a second mount of /proc")
+        self.assertEqual(other.stdout.split(), [str(path.stat().st_ino) for path in paths])
+
+    def test_reading_information_never_takes_as_long_as_a_stall(self):
+        """Even while NVML initialises the GPUs. After 10 s, gpuhook counts a GPU as silent."""
+        slowest = 0
+        with subprocess.Popen(["nvidia-smi", "-L"], stdout=subprocess.DEVNULL) as busy:
+            while not slowest or busy.poll() is None:
+                for path in PROC.glob("gpus/*/information"):
+                    started = time.monotonic()
+                    path.read_text()
+                    slowest = max(slowest, time.monotonic() - started)
+        print(f"the slowest read took {slowest:.2f} s")
+        self.assertLess(slowest, 10)
+
+    def test_nvml_holds_a_node_of_each_gpu(self):
+        """gpuhook takes each newly opened file as a sign that NVML is getting further."""
+        opened = output(sys.executable, "-c", NVML_PROGRAM).split()
+        self.assertLessEqual({f"/dev/nvidia{gpu['minor']}" for gpu in self.info["gpus"]}, {*opened})
+
+    def test_nvml_leaves_out_a_gpu_whose_node_is_closed_to_it(self):
+        gpus = self.info["gpus"]
+        usable = [
+            int(path.name[6:])
+            for path in Path("/dev").glob("nvidia[0-9]*")
+            if os.access(path, os.R_OK | os.W_OK)
+        ]
+        self.assertLessEqual({gpu["minor"] for gpu in gpus}, {*usable})
+        self.assertEqual([gpu["index"] for gpu in gpus], [*range(len(gpus))])
+
+    def test_mig_devices_and_their_profiles_are_nvidia_smis(self):
+        listed = re.findall(r"MIG (\S+) .*UUID: (MIG-[^)]+)", output("nvidia-smi", "-L"))
+        ours = [(mig["profile"], mig["uuid"]) for gpu in self.info["gpus"] for mig in gpu["migs"]]
+        self.assertEqual(ours, listed)
+        modes = [
+            {"Enabled": True, "Disabled": False}.get(row[0])
+            for row in nvidia_smi("mig.mode.current")
+        ]
+        self.assertEqual([gpu["mig_mode"] for gpu in self.info["gpus"]], modes)
+
+    def test_links_and_health_are_nvidia_smis(self):
+        status = subprocess.run(
+            ["nvidia-smi", "nvlink", "-s"], capture_output=True, text=True, check=False
+        )
+        ours = sum(sum(gpu["nvlinks"].values()) for gpu in self.info["gpus"])
+        self.assertEqual(ours, len(re.findall(r"Link \d+: [\d.]+ GB/s", status.stdout)))
+        actions = re.findall(r"GPU Recovery Action\s*: (.*)", output("nvidia-smi", "-q"))
+        for gpu, action in zip(
+            self.info["gpus"], actions or itertools.repeat("None"), strict=False
+        ):
+            self.assertEqual(bool(gpu["fault"]), action in ("Reset", "Reboot"), gpu["fault"])
+
+    def test_the_store_has_the_firmware_that_the_gpus_run(self):
+        version = self.info["driver"]["version"]
+        if (
+            version
+            not in (PROC / "gpus" / self.info["gpus"][0]["bus_id"] / "information").read_text()
+        ):
+            self.skipTest("this GPU runs without GSP firmware")
+        on_host = {path.name for path in Path("/lib/firmware/nvidia", version).glob("gsp_*")}
+        if not on_host:
+            self.skipTest("the firmware is not in this mount namespace")
+        stored = self.prepared_directory() / "firmware/nvidia" / version
+        self.assertEqual({path.name for path in stored.glob("gsp_*")}, on_host)
+
+    def test_every_name_that_a_library_asks_for_is_in_the_directory(self):
+        """Those that it links to, and those that it opens by their full names."""
+        self.gpuhook("list", "--capabilities", "all")
+        version = self.info["driver"]["version"]
+        lib = (
+            max(
+                (self.scratch / "store" / version / "views").iterdir(),
+                key=lambda path: len(path.name),
+            )
+            / "lib"
+        )
+        full_name = re.compile(rb"lib[\w-]+\.so\." + re.escape(version).encode())
+        asked = {
+            name.decode()
+            for path in lib.glob(f"*.{version}")
+            for name in full_name.findall(path.read_bytes())
+        }
+        on_host = output("/sbin/ldconfig", "-p")
+        self.assertIn(f"libcuda.so.{version}", os.listdir(lib))
+        self.assertEqual({name for name in asked if name in on_host} - {*os.listdir(lib)}, set())
 
     def test_nvidia_smi_runs_from_the_prepared_directory(self):
         view = self.prepared_directory()

@@ -5,6 +5,8 @@ import json
 from hook.apply import access, spec_record
 from hook.config import Config
 from hook.config.parse import parse
+from hook.driver.gpus import memory
+from hook.driver.gpus.inventory import Gpu
 from hook.driver.store import manifest
 from hook.engines.base import Engine
 from hook.engines.change import plan_uninstall
@@ -149,3 +151,14 @@ def test_a_grant_of_format_1_is_read():
 
 def test_an_event_of_format_1_is_read():
     assert journal.parse(EVENT_1) == json.loads(EVENT_1)
+
+
+def test_what_nvml_said_in_format_1_is_recalled(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "PATH", str(tmp_path / "gpus.json"))
+    (tmp_path / "gpus.json").write_text(
+        '{"format":1,"gpus":{"GPU-1":{"bus_id":"0000:07:00.0","model":"NVIDIA A100",'
+        '"brand":"Nvidia","architecture":"8.0","mig_mode":true},"GPU-2":{"brand":5}}}'
+    )
+    known, damaged = memory.recall([Gpu(uuid="GPU-1"), Gpu(uuid="GPU-2")])
+    assert (known.brand, known.architecture, known.mig_mode) == ("Nvidia", "8.0", True)
+    assert damaged == Gpu(uuid="GPU-2")
