@@ -5,7 +5,7 @@ from __future__ import annotations
 from hook.config.settings import CDI_KIND
 from hook.errors import ConfigError, DeviceError, InputError, quote
 from hook.request import capabilities, devices, requirements
-from hook.request.model import CDI, HOOK, SHIM, Notice, Request, Untouched
+from hook.request.model import CDI, HAS_CDI_HOOK, HOOK, SHIM, Notice, Request, Untouched
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _RUNTIME_KIND = f"runtime.{CDI_KIND}"
 def build(asked: Asked, config: Config) -> Request:
     """Raises Untouched for a container that is to start as it is."""
     if asked.exemption:
-        raise Untouched(asked.exemption)
+        raise Untouched(asked.exemption, _beside_cdi(asked))
     if config.fault:
         # The broken file might have accepted any way of asking.
         _devices(asked, config.replace(accept_volume_mounts=True, accept_envvar_unprivileged=True))
@@ -90,6 +90,18 @@ def withheld(config: Config) -> list[str]:
         "guard": not config.guard_cgroup,
     }
     return [name for name, is_withheld in settings.items() if is_withheld]
+
+
+def _beside_cdi(asked: Asked) -> list[Notice]:
+    if asked.exemption != HAS_CDI_HOOK or asked.variables.get(devices.VARIABLE) in (
+        None,
+        "",
+        "void",
+    ):
+        return []
+    return [
+        Notice("ignored", f"{devices.VARIABLE} is ignored, since the container has CDI devices")
+    ]
 
 
 def _mode(asked: Asked, config: Config) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hook.config.settings import CAPABILITIES
 from hook.request import capabilities
 from hook.request.devices import MOUNT_ROOT, VARIABLE
-from hook.request.model import CDI, Asked
+from hook.request.model import CDI, HAS_CDI_HOOK, Asked
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def needs_of_image(spec: Spec, env: Mapping[str, str], way: str) -> Asked:
     if _is_driver_installer(spec):
         exemption = "it is the driver's own installer"
     elif way != CDI and has_cdi_hook(spec):
-        exemption = "the hook of its CDI devices serves it"
+        exemption = HAS_CDI_HOOK
     elif way != CDI and env.get(VARIABLE) == "void" and _has_nvidias_cdi_hook(spec):
         exemption = "its GPUs come from a CDI spec of NVIDIA's"
     return Asked(

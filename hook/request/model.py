@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # The ways in. FLAGS is a command line, such as `nvidia-container-cli configure`.
 HOOK, SHIM, CDI, FLAGS = "hook", "shim", "cdi", "flags"
+HAS_CDI_HOOK = "the hook of its CDI devices serves it"
 
 
 class Notice(Record):
