@@ -89,7 +89,7 @@ def check_nvml(config: Config, seconds: float) -> Iterator[Finding]:
         yield Finding("nvml", PROBLEM, message, slow * ("no answer" in found.reason) + HANG_REMEDY)
     else:
         if paths.writable(paths.run_dir()):
-            survey.keep(found)
+            survey.keep(found, config)
         is_slow = found.seconds >= _SLOW_SECONDS
         remedy = _PERSISTENCE_REMEDY if _not_persistent(found.gpus) else "see `dmesg` for Xids"
         message = f"it answered in {found.seconds:.2f} s"

@@ -134,6 +134,7 @@ def test_the_unit_tries_again(host, gpuhook):
     for name, text in units.texts(str(product_program("gpuhook"))).items():
         if name.endswith((".service", ".timer")):
             soon = text.replace(f"OnActiveSec={units.RETRY_SECONDS}", "OnActiveSec=0.3")
+            soon = soon.replace("[Unit]", "[Unit]\nDefaultDependencies=no")  # The lab has no boot.
             host.cleanups.callback(write(f"/run/{name}", soon).unlink)
     host.cleanups.callback(sh, "systemctl", "stop", units.TIMER, units.SERVICE)
     host.partition(4, 1)

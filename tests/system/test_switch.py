@@ -146,7 +146,6 @@ def test_the_launcher_sees_a_change_in_a_file_that_is_not_in_force(host, contain
 @pytest.mark.parametrize("via", ["hook", "shim"])
 def test_a_hardened_host_gives_no_infiniband_for_a_variable(host, containers, via):
     host.cleanups.callback(shutil.rmtree, "/dev/infiniband")
-    os.mkdir("/dev/infiniband")
     host.make_node("/dev/infiniband/rdma_cm", 10, 58)
     mounts = [bind("/dev/null", "/var/run/nvidia-container-devices/1")]
     for hardening, status in (("true", 0), ("false", 1)):

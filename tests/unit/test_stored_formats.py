@@ -153,12 +153,13 @@ def test_an_event_of_format_1_is_read():
     assert journal.parse(EVENT_1) == json.loads(EVENT_1)
 
 
-def test_what_nvml_said_in_format_1_is_recalled(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "PATH", str(tmp_path / "gpus.json"))
-    (tmp_path / "gpus.json").write_text(
+def test_what_nvml_said_in_format_1_is_recalled(tmp_path):
+    (tmp_path / ".gpus.json").write_text(
         '{"format":1,"gpus":{"GPU-1":{"bus_id":"0000:07:00.0","model":"NVIDIA A100",'
         '"brand":"Nvidia","architecture":"8.0","mig_mode":true},"GPU-2":{"brand":5}}}'
     )
-    known, damaged = memory.recall([Gpu(uuid="GPU-1"), Gpu(uuid="GPU-2")])
+    known, damaged = memory.recall(
+        [Gpu(uuid="GPU-1"), Gpu(uuid="GPU-2")], Config(store=str(tmp_path))
+    )
     assert (known.brand, known.architecture, known.mig_mode) == ("Nvidia", "8.0", True)
     assert damaged == Gpu(uuid="GPU-2")

@@ -91,16 +91,16 @@ def from_procfs(config: Config, reason: str, limit: float) -> Inventory:
     from hook.driver.gpus import memory, procfs
 
     identity, partitions = kernel.load_identity(), kernel.mig_identity()
-    gpus = memory.recall(procfs.gpus(stall_seconds(config), limit))
+    gpus = memory.recall(procfs.gpus(stall_seconds(config), limit), config)
     return Inventory(gpus, inventory.PROCFS, reason, inventory.now(), 0, identity, partitions)
 
 
-def keep(found: Inventory) -> None:
+def keep(found: Inventory, config: Config) -> None:
     from hook.driver.gpus import memory
 
     cache.keep(found)
     if found.source == inventory.NVML:
-        memory.remember(found.gpus)
+        memory.remember(found.gpus, config)
 
 
 def nvml_user(config: Config) -> tuple[int, int] | None:
@@ -150,7 +150,7 @@ def of_nvml(config: Config, driver_files: DriverFiles, on_progress: Callable[[],
     gate.expect_no_longer()
     deadline = max(config.nvml_give_up_seconds, config.nvml_deadline_seconds)
     if found := ask(config, driver_files, deadline, deadline + 60, on_progress):
-        keep(found)
+        keep(found, config)
         if found.source == inventory.NVML:
             _publish_pending_spec()
 
