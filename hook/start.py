@@ -177,6 +177,8 @@ def _add_cdi_devices(request: Request, container: Container, spec: Spec) -> None
     if container.uses_systemd:
         nodes.link_by_number(granted)
     spec_record.add(spec, added, container.id, access.encode(granted))
+    if "mounts" in added:
+        cdi_devices.sort_mounts(spec)
 
 
 def _apply_to_spec(plan: Plan, container: Container, spec: Spec, rootfs: str) -> Plan:

@@ -67,6 +67,12 @@ def edits(devices: Sequence[CdiDevice], spec: Spec) -> tuple[dict[str, list[Any]
     return {field: items for field, items in added.items() if items}, granted
 
 
+def sort_mounts(spec: Spec) -> None:
+    """As an engine does after such edits, so that a directory does not hide a volume inside it."""
+    mounts = spec.items("mounts", dict)
+    mounts.sort(key=lambda mount: os.path.normpath(str(mount.get("destination"))).count("/"))
+
+
 def _node(node: Edits, device: CdiDevice, spec: Spec) -> dict[str, Any]:
     """What the CDI spec leaves out comes from the host's node, and the owner from the process."""
     entry = {"major": 0, "minor": 0, **node}

@@ -10,7 +10,7 @@ import yaml
 
 from hook import cdi, programs, start
 from hook.config import PATH_VARIABLE, Config
-from hook.config.cdi_specs import PUBLISHED_VARIABLE
+from hook.config.cdi_specs import PUBLISHED_VARIABLE, WITHOUT_VARIABLE
 from hook.driver import nodes
 from hook.driver.facts import Driver
 from hook.driver.gpus.inventory import Gpu, UnsettledError
@@ -43,6 +43,8 @@ class Choices:
     config_path: str = ""
     # Whether it is the spec that `gpuhook refresh` keeps.
     is_published: bool = False
+    # As in a request.
+    without: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -205,6 +207,8 @@ def _hook(choices: Choices) -> Spec:
     env = [f"PATH={programs.FALLBACK_PATH}"]
     if choices.is_published:
         env.append(f"{PUBLISHED_VARIABLE}=1")
+    if choices.without:
+        env.append(f"{WITHOUT_VARIABLE}={','.join(choices.without)}")
     if choices.config_path:
         env.append(f"{PATH_VARIABLE}={choices.config_path}")
     return {"hookName": "createRuntime", "path": path, "args": args, "env": env}

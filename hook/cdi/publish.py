@@ -2,19 +2,17 @@
 
 import os
 import re
-import shlex
 from dataclasses import replace
 from typing import Any
 
 from hook import cdi, files, log, paths
 from hook.cdi import generate
-from hook.config import Config, cdi_cache, cdi_parse, cdi_specs, parse
-from hook.config.cdi_specs import HEADING, NARROWED, SpecFile
+from hook.config import Config, cdi_cache, cdi_choices, cdi_parse, cdi_specs
+from hook.config.cdi_specs import HEADING, NARROWED, NVIDIA_CHOICES, SpecFile, is_untouched
 from hook.driver.facts import Driver
-from hook.errors import ConfigError, GpuhookError, InputError
+from hook.errors import GpuhookError, InputError
+from hook.request import builder
 
-# Where NVIDIA's refresh service is told which devices its spec has.
-NVIDIA_CHOICES = "/etc/nvidia-container-toolkit/nvidia-cdi-refresh.env"
 # Where another tool's spec waits while ours has its place.
 _SET_ASIDE = f"{paths.SYSTEM_RUN_DIR}/replaced-nvidia.yaml"
 _GENERATORS = ("nvidia-cdi-hook", "nvidia-ctk", "gpuhook")
@@ -24,7 +22,7 @@ def publish(driver: Driver, config: Config, config_path: str) -> tuple[str, list
     """What became of the spec, "written", "unchanged" or "skipped", and notes."""
     whole = generate.Choices(config_path=config_path, is_published=True)
     try:
-        choices = _as_nvidias_service(whole)
+        choices = _as_nvidias_service(whole, driver)
         spec, notes = generate.generate(driver, config, choices)
     except GpuhookError:
         if os.path.exists(NVIDIA_CHOICES) and not files.read_text(cdi.SPEC_PATH).startswith(
@@ -32,7 +30,8 @@ def publish(driver: Driver, config: Config, config_path: str) -> tuple[str, list
         ):
             withdraw()  # It may have devices that the file withholds.
         raise
-    data = generate.render(spec, "yaml", HEADING + NARROWED * (choices != whole))
+    body = generate.render(spec, "yaml", "").decode()
+    data = cdi_specs.sealed(body, is_narrowed=choices != whole).encode()
     with _lock():
         ours = cdi_parse.parse(data, cdi.SPEC_PATH)
         others = [one for one in cdi_cache.load(cdi.SPEC_DIRECTORIES) if not one.is_published]
@@ -58,7 +57,7 @@ def publish(driver: Driver, config: Config, config_path: str) -> tuple[str, list
 
 def differences(driver: Driver, config: Config) -> list[str]:
     """The names that the published spec lacks, should not have, or has with other nodes."""
-    choices = _as_nvidias_service(generate.Choices())
+    choices = _as_nvidias_service(generate.Choices(), driver)
     spec, _ = generate.generate(driver, config.replace(load_kmods=False), choices)
     right = {device["name"]: device["containerEdits"] for device in spec["devices"]}
     present = cdi_parse.read(cdi.SPEC_PATH).devices
@@ -83,7 +82,7 @@ def make_way() -> bool:
 
 
 def is_published() -> bool:
-    return files.read_text(cdi.SPEC_PATH).startswith(HEADING)
+    return is_untouched(files.read_text(cdi.SPEC_PATH))
 
 
 def withdraw(restore: bool = True) -> bool:
@@ -112,6 +111,7 @@ def _is_replaceable(theirs: SpecFile, ours: SpecFile) -> bool:
     return (
         theirs.kind == ours.kind
         and bool(programs)
+        and not files.read_text(theirs.path).startswith(HEADING)  # Ours, and edited since.
         and all(program in _GENERATORS for program in programs)
         and all(
             name in theirs.devices and gpus(ours, name) <= gpus(theirs, name)
@@ -120,18 +120,17 @@ def _is_replaceable(theirs: SpecFile, ours: SpecFile) -> bool:
     )
 
 
-def _as_nvidias_service(choices: generate.Choices) -> generate.Choices:
-    if not os.path.lexists(NVIDIA_CHOICES):
+def _as_nvidias_service(choices: generate.Choices, driver: Driver) -> generate.Choices:
+    if not (variables := cdi_choices.read()):
         return choices
-    variables = {}
-    try:
-        for line in parse.decode(files.read(NVIDIA_CHOICES, files.MIB), NVIDIA_CHOICES).split("\n"):
-            name, _, value = line.strip().removeprefix("export ").partition("=")
-            if name.startswith("NVIDIA_CTK_CDI_GENERATE_"):
-                words = " ".join(shlex.split(value, comments=True)).replace(",", " ").split()
-                variables[name.strip().removeprefix("NVIDIA_CTK_CDI_GENERATE_")] = tuple(words)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read {NVIDIA_CHOICES} ({error})", "mend or remove it") from None
+    chosen = variables.get("DEVICE_IDS", choices.device_ids)
+    # A GPU that has failed costs only itself.
+    found = driver.inventory.look_up(chosen)
+    sound = tuple(one for one in chosen if one not in found or not found[one][0].fault)
+    switches = Config(
+        cdi_feature_flags=variables.get("FEATURE_FLAGS", ()),
+        cdi_disabled_hooks=variables.get("DISABLED_HOOKS", ()),
+    )
     (vendor, *_), (name, *_) = (
         variables.get("VENDOR") or ["nvidia.com"],
         variables.get("CLASS") or ["gpu"],
@@ -143,7 +142,8 @@ def _as_nvidias_service(choices: generate.Choices) -> generate.Choices:
         choices,
         kind=f"{vendor}/{name}",
         strategies=strategies,
-        device_ids=variables.get("DEVICE_IDS") or choices.device_ids,
+        device_ids=sound or chosen,
+        without=tuple(builder.withheld(switches)),
         with_all="".join(variables.get("NO_ALL_DEVICE", ())).lower() not in ("1", "t", "true"),
     )
 

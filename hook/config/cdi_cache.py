@@ -5,7 +5,14 @@ from __future__ import annotations
 import os
 
 from hook import __version__, files, jsonio, paths
-from hook.config.cdi_specs import HEADING, NARROWED, SpecFile, is_at_our_place, paths_in
+from hook.config.cdi_specs import (
+    HEADING,
+    NARROWED,
+    SpecFile,
+    is_at_our_place,
+    is_untouched,
+    paths_in,
+)
 from hook.record import plain
 
 TYPE_CHECKING = False
@@ -35,7 +42,7 @@ def load(directories: Sequence[str], read_only: bool = False) -> list[SpecFile]:
 
 def _is_whole_host(path: str) -> bool:
     text = files.read_text(path) if is_at_our_place(path) else ""
-    return text.startswith(HEADING) and not text.startswith(HEADING + NARROWED)
+    return is_untouched(text) and not text.startswith(HEADING + NARROWED)
 
 
 def _stamp(path: str) -> list[int]:

@@ -1,13 +1,14 @@
 """From a file's bytes to a CDI spec, as strictly as engines read one."""
 
 import json
+import os
 import re
 from typing import Any
 
 import yaml
 
 from hook import files
-from hook.config.cdi_specs import HEADING, SpecFile, is_at_our_place
+from hook.config.cdi_specs import SpecFile, is_at_our_place, is_untouched
 from hook.config.settings import CDI_KIND
 from hook.errors import quote
 
@@ -57,7 +58,7 @@ def read(path: str) -> SpecFile:
 
 
 def parse(data: bytes, path: str) -> SpecFile:
-    is_published = is_at_our_place(path) and data.startswith(HEADING.encode())
+    is_published = is_at_our_place(path) and is_untouched(os.fsdecode(data))
     try:
         spec = _shaped(_load(data), _SPEC, "the spec")
         kind, listed = spec.get("kind", ""), spec.get("devices", [])

@@ -20,8 +20,11 @@ PUBLISHED = "/var/run/cdi/nvidia.yaml"
 # How it begins. The second line is there when it does not stand for all of the host's GPUs.
 HEADING = "# Written by gpuhook.\n"
 NARROWED = "# It follows NVIDIA's nvidia-cdi-refresh.env.\n"
-# In the environment of its hook.
-PUBLISHED_VARIABLE = "GPUHOOK_CDI_PUBLISHED"
+_SEAL = "# If you edit this file it is yours, and gpuhook no longer keeps it. Checksum: "
+# In the environment of its hook. The second lists what the hook is to leave out.
+PUBLISHED_VARIABLE, WITHOUT_VARIABLE = "GPUHOOK_CDI_PUBLISHED", "GPUHOOK_CDI_WITHOUT"
+# Where NVIDIA's refresh service is told what its spec has.
+NVIDIA_CHOICES = "/etc/nvidia-container-toolkit/nvidia-cdi-refresh.env"
 
 
 class SpecFile(Record):
@@ -34,6 +37,21 @@ class SpecFile(Record):
     # Why it cannot be used.
     problem: str = ""
     is_published: bool = False
+
+
+def sealed(body: str, is_narrowed: bool) -> str:
+    return f"{HEADING}{NARROWED * is_narrowed}{_SEAL}{_checksum(body)}\n{body}"
+
+
+def is_untouched(text: str) -> bool:
+    """Whether this is the published spec as gpuhook wrote it. The first release wrote no seal."""
+    _, seal, rest = text.partition(_SEAL)
+    checksum, _, body = rest.partition("\n")
+    return text.startswith(HEADING) and (not seal or checksum == _checksum(body))
+
+
+def _checksum(body: str) -> str:
+    return f"{int.from_bytes(os.fsencode(body)) % (2**61 - 1):x}"
 
 
 def paths_in(directories: Sequence[str]) -> list[str]:

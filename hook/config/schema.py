@@ -139,7 +139,7 @@ KEYS = {
     _CLI + "environment": Key(texts),
     _CLI + "no-pivot": Key(boolean),
     _CLI + "ldconfig": Key(text),
-    _RUNTIME + "runtimes": Key(programs, "runtimes"),
+    _RUNTIME + "runtimes": Key(programs, "runtimes", steers=True),
     _RUNTIME + "debug": Key(log_path, "runtime_log"),
     _RUNTIME + "log-level": Key(text),
     _RUNTIME + "mode": Key(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from hook import config, log, oci, paths, start
+from hook import config, files, log, oci, paths, start
 from hook.config import cdi_cache, cdi_specs
 from hook.config.settings import CDI_DIRECTORIES, CDI_KIND
 from hook.errors import DeviceError, describe
@@ -39,8 +39,11 @@ def run(way: str, config_path: str = "") -> int:
 
 def _require_no_rival() -> None:
     """Until the next refresh, our published spec hides one that was written after it."""
-    if cdi_specs.PUBLISHED_VARIABLE in os.environ:
-        for rival in cdi_specs.rivals(cdi_cache.load(CDI_DIRECTORIES), CDI_KIND):
+    if cdi_specs.PUBLISHED_VARIABLE not in os.environ:
+        return
+    for rival in cdi_specs.rivals(cdi_cache.load(CDI_DIRECTORIES), CDI_KIND):
+        # A copy of it has that variable too, and outlives it.
+        if cdi_specs.is_untouched(files.read_text(cdi_specs.PUBLISHED)):
             raise DeviceError(
                 f"{cdi_specs.PUBLISHED} hides {rival.path}, which also defines {CDI_KIND}",
                 "run `gpuhook refresh`, which leaves that file in force",

@@ -48,9 +48,13 @@ def build(asked: Asked, config: Config) -> Request:
         capabilities.check(asked.capabilities, config)
     needed = capabilities.with_implied([*asked.capabilities, *asked.optional_capabilities], config)
     channels, notices = _imex_channels(asked, config)
+    notices += _overruled(asked, config, [*names, *cdi_names])
     features = asked.features
     if features and (ignored := _ignored(f"NVIDIA_{features[0].upper()}", asked, config)):
         features, notices = (), [*notices, ignored]
+    without = {*asked.without, *withheld(config)}
+    if is_lenient and config.origins.get("no_cgroups", (config.path,))[0] != config.path:
+        without.discard("rules")  # It is from a file of NVIDIA's, whose shim and CDI ignore it.
     return Request(
         asked.way,
         names,
@@ -60,7 +64,7 @@ def build(asked: Asked, config: Config) -> Request:
         _mig_management(asked, names),
         channels,
         features,
-        sorted({*asked.without, *withheld(config)}),
+        sorted(without),
         _on_unavailable(asked, config),
         asked.program_path,
         asked.library_path,
@@ -93,11 +97,7 @@ def withheld(config: Config) -> list[str]:
 
 
 def _beside_cdi(asked: Asked) -> list[Notice]:
-    if asked.exemption != HAS_CDI_HOOK or asked.variables.get(devices.VARIABLE) in (
-        None,
-        "",
-        "void",
-    ):
+    if asked.exemption != HAS_CDI_HOOK or not _has_variable(asked):
         return []
     return [
         Notice("ignored", f"{devices.VARIABLE} is ignored, since the container has CDI devices")
@@ -135,6 +135,19 @@ def _annotated(asked: Asked, config: Config) -> list[str]:
     keys = sorted(key for key in asked.annotations if key.startswith(prefixes))
     items = devices.split(str(asked.annotations[key]) for key in keys)
     return items if mode == "cdi" or all(map(devices.is_qualified, items)) else []
+
+
+def _overruled(asked: Asked, config: Config, names: Sequence[str]) -> list[Notice]:
+    """As with NVIDIA's shim, another vendor's annotation also takes the variable's place."""
+    has_gpu = any("nvidia" in name or not devices.is_qualified(name) for name in names)
+    if has_gpu or not _annotated(asked, config) or not _has_variable(asked):
+        return []
+    message = f"{devices.VARIABLE} is ignored, since an annotation names the CDI devices"
+    return [Notice("ignored", f"{message}; name the GPUs there too")]
+
+
+def _has_variable(asked: Asked) -> bool:
+    return asked.variables.get(devices.VARIABLE) not in (None, "", "void")
 
 
 def _devices(asked: Asked, config: Config) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hook.config.cdi_specs import WITHOUT_VARIABLE
 from hook.request import environment
 from hook.request.model import CDI
 
@@ -21,7 +22,15 @@ def read(spec: Spec, is_rootless: bool) -> Asked:
     and the plan refuses to go beyond those nodes."""
     env, given = spec.environment(), _given_nodes(spec, is_rootless)
     named = [env[name] for name in sorted(map(identity_variable, given)) if name in env]
-    return environment.needs_of_image(spec, env, CDI).replace(named=named, given_nodes=given)
+    without = [
+        word
+        for hook in spec.items("hooks.createRuntime", dict)
+        for variable in hook.get("env") or ()
+        if str(variable).startswith(f"{WITHOUT_VARIABLE}=")
+        for word in variable.partition("=")[2].split(",")
+    ]
+    asked = environment.needs_of_image(spec, env, CDI)
+    return asked.replace(named=named, given_nodes=given, without=without)
 
 
 def _given_nodes(spec: Spec, is_rootless: bool) -> GivenNodes:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from hook.config import cdi_specs
 from hook.config.settings import CDI_KIND
 from hook.errors import DeviceError, quote
@@ -26,6 +28,7 @@ def resolve(request: Request, specs: Sequence[SpecFile]) -> Request:
         kind, _, short = name.partition("=")
         of_kind = [spec for spec in specs if spec.kind == kind]
         if kind == CDI_KIND and not of_kind:
+            _require_no_narrower_spec_to_come(name)
             names.append(short)
         elif len(defined.get(name, ())) != 1:
             raise _unresolvable(name, of_kind, defined.get(name, ()))
@@ -41,6 +44,19 @@ def resolve(request: Request, specs: Sequence[SpecFile]) -> Request:
     for device in found:
         _check_applicable(device, is_beside_ours=bool(names))
     return request.replace(devices=devices.normalise(names) or (), cdi_names=(), cdi_devices=found)
+
+
+def _require_no_narrower_spec_to_come(name: str) -> None:
+    if not os.path.lexists(cdi_specs.NVIDIA_CHOICES):
+        return
+    from hook.config import cdi_choices
+
+    if {*cdi_choices.read().get("DEVICE_IDS", ())} - {"all"}:
+        raise DeviceError(
+            f"{quote(name)[1:-1]}: unresolvable CDI device, since the spec that "
+            f"{cdi_specs.NVIDIA_CHOICES} describes has not been written",
+            "run `gpuhook refresh`",
+        )
 
 
 def _unresolvable(name: str, of_kind: Sequence[SpecFile], twice: Sequence[SpecFile]) -> DeviceError:

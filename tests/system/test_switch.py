@@ -1,7 +1,6 @@
 """On a host that NVIDIA's toolkit was set up for, a container gets no more than it did."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -232,9 +231,52 @@ def test_the_choices_of_nvidias_refresh_service_hold(host, containers, gpuhook):
     write(SERVICE_CHOICES, "NVIDIA_CTK_CDI_GENERATE_DEVICE_IDS=9\n")
     assert refreshed(gpuhook)["spec"] == "skipped" and not PUBLISHED.exists()
     write(SERVICE_CHOICES, 'NVIDIA_CTK_CDI_GENERATE_DEVICE_IDS = "2, 3"\r\n')
+    asking = {"gpus": "nvidia.com/gpu=all", "via": "shim"}
+    assert "has not been written" in refusal(containers.make(**asking))
     assert refreshed(gpuhook)["spec"] == "written"
     assert published_names() == ["2", host.gpus[2].uuid, "3", host.gpus[3].uuid, "all"]
-    assert gpus_in(host, containers.report(gpus="nvidia.com/gpu=all", via="shim")) == [2, 3]
+    assert gpus_in(host, containers.report(**asking)) == [2, 3]
+    host.lose(3)
+    refreshed(gpuhook)
+    assert gpus_in(host, containers.report(**asking)) == [2]
+
+    socket = host.make_socket("persistenced")
+    assert containers.run("test", "-S", f"/var{socket}", **asking).returncode == 0
+    write(SERVICE_CHOICES, "NVIDIA_CTK_CDI_GENERATE_FEATURE_FLAGS=disable-ipc-discoverer\n")
+    refreshed(gpuhook)
+    assert containers.run("test", "-S", f"/var{socket}", **asking).returncode == 1
+
+
+@pytest.mark.parametrize("path", [ADMINS, PUBLISHED])
+def test_a_trimmed_copy_of_our_spec_is_the_administrators(host, containers, gpuhook, path):
+    refreshed(gpuhook)
+    write(path, PUBLISHED.read_text().replace("name: '5'", "name: spare"))
+    assert refreshed(gpuhook)["spec"] == "skipped"
+    assert gpus_in(host, containers.report(gpus="nvidia.com/gpu=4", via="shim")) == [4]
+    assert "unresolvable" in refusal(containers.make(gpus="nvidia.com/gpu=5", via="shim"))
+
+
+def test_another_vendors_device_hides_no_volume_and_cancels_no_gpu_in_silence(host, containers):
+    volume = write(host.scratch / "volume/file", "theirs").parent
+    (vendors := host.scratch / "vendor").mkdir()
+    mount = {"hostPath": str(vendors), "containerPath": "/opt/x", "options": ["bind"]}
+    devices = [{"name": "a", "containerEdits": {"mounts": [mount]}}]
+    spec = {"cdiVersion": "0.5.0", "kind": "acme.com/nic", "devices": devices}
+    write("/etc/cdi/acme.json", json.dumps(spec))
+    container = containers.make(gpus="1", via="shim", mounts=[bind(volume, "/opt/x/data")])
+    container.spec["annotations"] = {"cdi.k8s.io/nic": "acme.com/nic=a"}
+    assert container.run("cat", "/opt/x/data/file").stdout == "theirs"
+    assert "NVIDIA_VISIBLE_DEVICES is ignored, since an annotation" in warnings()[0]
+
+
+def test_nvidias_no_cgroups_reaches_only_the_hook_and_its_runtimes_hold(host, containers, gpuhook):
+    host.write_config("[gpuhook]\nwait-seconds = 5")
+    theirs = 'nvidia-container-cli.no-cgroups = true\nnvidia-container-runtime.runtimes = ["runc"]'
+    host.write_config(theirs, NVIDIA_CONFIG)
+    assert gpus_in(host, containers.report(gpus="1", via="shim")) == [1]
+    assert not containers.report(gpus="1", via="hook").allowed_minors
+    settings = json.loads(gpuhook("config", "--json").stdout)["settings"]
+    assert ["runc"] in [one["value"] for one in settings]
 
 
 def test_nvidia_ctk_takes_nvidias_variables(gpuhook):
