@@ -1,10 +1,18 @@
-"""Who installed the loaded driver: the host, or a driver container."""
+"""Who installed the driver: the host, or a driver container."""
+
+import os
+import re
 
 from hook import files
 from hook.config import Config
 from hook.driver.store import manifest, search
 
 HOST, CONTAINER, UNKNOWN = "host", "container", "unknown"
+_MODULE_TREES = ("/lib/modules", "/run/booted-system/kernel-modules/lib/modules")
+# Debian names the module for its flavour, and Ubuntu's old packages for its branch.
+_MODULE = re.compile(
+    r"(?:^|/)nvidia(?:[-_](?:current|tesla|legacy|open|\d+\w*))*\.ko(?:\.\w+)?:", re.MULTILINE
+)
 
 
 def of(config: Config, version: str) -> str:
@@ -18,3 +26,19 @@ def of(config: Config, version: str) -> str:
             return HOST if document["root"] == "/" else CONTAINER
     # The host's packages were upgraded under its module, before the store had seen them.
     return HOST if search.installed_versions("/", config) else UNKNOWN
+
+
+def host_can_load(config: Config, version: str = "") -> bool:
+    """Whether the host has a whole driver, of that version if one is given.
+
+    Libraries alone are none: other packages pull them in, and a new kernel may have no module.
+    """
+    installed = search.installed_versions("/", config)
+    if not (version in installed if version else installed):
+        return False
+    indexes = (f"{tree}/{os.uname().release}/modules.dep" for tree in _MODULE_TREES)
+    return any(lists_the_module(files.read_text(index)) for index in indexes)
+
+
+def lists_the_module(modules_dep: str) -> bool:
+    return _MODULE.search(modules_dep) is not None

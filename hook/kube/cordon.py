@@ -9,7 +9,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from hook import files, log
@@ -30,8 +30,28 @@ class Mark(NamedTuple):
     paused: tuple[str, ...] = ()
     since: str = ""
 
-    def encode(self) -> str:
-        return json.dumps({"format": FORMAT, **self._asdict()})
+    def encode(self, **more: str) -> str:
+        """A user's own labels stand apart: format 1 allows only the operator's in `paused`."""
+        operands = [label for label in self.paused if label.startswith(OPERAND_PREFIX)]
+        fields = {"format": FORMAT, **more, **self._asdict(), "paused": operands}
+        if custom := [label for label in self.paused if label not in operands]:
+            fields["paused_custom"] = custom
+        return json.dumps(fields)
+
+
+def paused_value(value: str) -> str:
+    """As NVIDIA's driver manager writes it, so that either can restore what the other paused."""
+    if value in ("", "false") or is_paused(value):
+        return value
+    return PAUSED if value == "true" else f"{value}_{PAUSED}"
+
+
+def is_paused(value: str) -> bool:
+    return value == PAUSED or value.endswith(f"_{PAUSED}")
+
+
+def resumed_value(value: str) -> str:
+    return "true" if value == PAUSED else value.removesuffix(f"_{PAUSED}")
 
 
 def parse_mark(text: str) -> Mark | None:
@@ -39,10 +59,11 @@ def parse_mark(text: str) -> Mark | None:
     try:
         fields = json.loads(text)
         mark = Mark(fields["cordoned"] is True, tuple(fields["paused"]), str(fields["since"]))
-        known = fields["format"] == FORMAT
-        return (
-            mark if known and all(key.startswith(OPERAND_PREFIX) for key in mark.paused) else None
-        )
+        if fields["format"] != FORMAT or not all(
+            key.startswith(OPERAND_PREFIX) for key in mark.paused
+        ):
+            return None
+        return mark._replace(paused=(*mark.paused, *map(str, fields.get("paused_custom", ()))))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
 
@@ -83,7 +104,10 @@ def left_behind(node: str, mark: Mark, why: str) -> str:
 def _undoing(node: str, mark: Mark) -> str:
     commands = [f"`kubectl uncordon {node}`"] if mark.cordoned else []
     if mark.paused:
-        labels = " ".join(f"{label}=true" for label in mark.paused)
+        labels = " ".join(
+            f"{label}={'true' if label.startswith(OPERAND_PREFIX) else 'ITS_OLD_VALUE'}"
+            for label in mark.paused
+        )
         commands.append(f"`kubectl label --overwrite node {node} {labels}`")
     return " and ".join(commands)
 
@@ -92,7 +116,7 @@ def _standing(node: Json) -> Mark:
     """The part of the node's mark that is still in force."""
     mark = mark_of(node) or Mark()
     labels = node["metadata"].get("labels", {})
-    paused = tuple(label for label in mark.paused if labels.get(label) == PAUSED)
+    paused = tuple(label for label in mark.paused if is_paused(labels.get(label, "")))
     return Mark(is_ours(node), paused, mark.since)
 
 
@@ -114,9 +138,9 @@ class Cordon:
         # What may be in force, as far as this run knows.
         self.standing = Mark()
 
-    def look(self, deadline: float) -> None:
+    def look(self, deadline: float) -> Json:
         """Make sure that the node exists, and take over what an earlier run left on it."""
-        self._update(lambda _: None, deadline)
+        return self._update(lambda _: None, deadline)
 
     def set(self, deadline: float) -> bool:
         """True if the cordon is ours, False if someone else's was there."""
@@ -132,16 +156,35 @@ class Cordon:
 
         return is_ours(self._update(change, deadline))
 
-    def pause(self, label: str, deadline: float) -> None:
-        """Keep the operator's DaemonSet that selects on `label` off this node."""
+    def pause(self, labels: Collection[str], deadline: float, take_over: bool = False) -> None:
+        """Keep the DaemonSets that select on these labels off this node.
+
+        One that someone else has paused stays theirs to restore, unless `take_over`.
+        """
 
         def change(node: Json) -> Json | None:
-            if node["metadata"].get("labels", {}).get(label) != "true":
-                return None
+            now = node["metadata"].get("labels", {})
             mark = mark_of(node) or Mark(since=log.timestamp())
-            mark = mark._replace(paused=tuple(sorted({*mark.paused, label})))
-            annotations = {ANNOTATION: mark.encode()}
-            return {"metadata": {"annotations": annotations, "labels": {label: PAUSED}}}
+            wanted = {label: paused_value(now[label]) for label in labels if label in now}
+            changed = {
+                label: value
+                for label, value in wanted.items()
+                if value != now[label]
+                or (take_over and is_paused(value) and label not in mark.paused)
+            }
+            if not changed:
+                return None
+            mark = mark._replace(paused=tuple(sorted({*mark.paused, *changed})))
+            return {"metadata": {"annotations": {ANNOTATION: mark.encode()}, "labels": changed}}
+
+        self._update(change, deadline)
+
+    def label_for_good(self, label: str, value: str, deadline: float) -> None:
+        """This is not recorded, and so never undone."""
+
+        def change(node: Json) -> Json | None:
+            is_set = node["metadata"].get("labels", {}).get(label) == value
+            return None if is_set else {"metadata": {"labels": {label: value}}}
 
         self._update(change, deadline)
 
@@ -159,7 +202,8 @@ class Cordon:
             undone = _standing(node)
             metadata: Json = {"annotations": {ANNOTATION: None}}
             if undone.paused:
-                metadata["labels"] = dict.fromkeys(undone.paused, "true")
+                now = node["metadata"]["labels"]
+                metadata["labels"] = {label: resumed_value(now[label]) for label in undone.paused}
             return {
                 "metadata": metadata,
                 "spec": {"unschedulable": None} if undone.cordoned else {},
@@ -214,7 +258,7 @@ class Cordon:
         """Until the answer comes, the node may be as it was or as the patch leaves it."""
         mark = _standing(node)
         labels = patch["metadata"].get("labels", {})
-        paused = {*mark.paused, *(label for label in labels if labels[label] == PAUSED)}
+        paused = {*mark.paused, *(label for label in labels if is_paused(labels[label]))}
         cordoned = mark.cordoned or bool(patch.get("spec", {}).get("unschedulable"))
         self._remember(Mark(cordoned, tuple(sorted(paused)), mark.since))
 
@@ -225,7 +269,7 @@ class Cordon:
             if earlier and earlier[0] == self._node:
                 files.remove(MARKER)
         elif earlier != (self._node, mark):
-            text = json.dumps({"format": FORMAT, "node": self._node, **mark._asdict()})
+            text = mark.encode(node=self._node)
             # The annotation is the record. Without this file, the next run only tries less hard.
             with contextlib.suppress(OSError):
                 files.make_directories(os.path.dirname(MARKER))

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from functools import cached_property
 from types import TracebackType
 
-from hook.errors import GpuhookError, describe
+from hook.errors import GpuhookError, describe, quote
 from hook.kube import events, identity, pods
 from hook.kube.api import Api, KubeError, Unanswered
 from hook.kube.cordon import ANNOTATION, Cordon, Mark, left_behind, remembered
-from hook.kube.pods import Pod
+from hook.kube.pods import Consent, Pod
 from hook.kube.stopping import Stopped, StopSignals
 
 POLL_SECONDS = 1.0
@@ -32,7 +32,14 @@ STALE_SECONDS = 60.0
 class Eviction:
     """Leaving the block lifts our cordon, however it is left. Use it in the main thread."""
 
-    def __init__(self, timeout: float, force: bool, report: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        timeout: float,
+        force: bool,
+        report: Callable[[str], None],
+        consent: Consent | None = None,
+    ) -> None:
+        self._consent = consent or Consent()
         self._timeout = timeout
         self._force = force
         self._report = report
@@ -60,6 +67,17 @@ class Eviction:
     def evicted(self) -> list[str]:
         """As "namespace/name", and also after a failure."""
         return sorted({str(pod) for pod in self._evicted.values()})
+
+    def hold(self) -> Cordon:
+        """What is done to the node through this is undone on leaving, also after a signal."""
+        self._cordon = self._cordon or self._new_cordon()
+        self._signals.catch()
+        return self._cordon
+
+    def pods_here(self, deadline: float) -> dict[str, Pod]:
+        known = pods.on_node(self._api, self._node, deadline)
+        self._require_own_pod(known)
+        return known
 
     def lift_stale_cordon(self) -> None:
         """Undo what a run that crashed left behind. Fails only on a signal."""
@@ -96,8 +114,7 @@ class Eviction:
         began = time.monotonic()
         deadline = began + self._timeout
         self._is_unfinished = True
-        self._cordon = cordon = self._cordon or self._new_cordon()
-        self._signals.catch()
+        cordon = self.hold()
         cordon.look(deadline)
         while uids := find_holder_pod_uids():
             outage = ""
@@ -126,11 +143,16 @@ class Eviction:
         if not self._is_stale_list_enough:
             self._require_own_pod(known)
         holders = [known[uid] for uid in sorted(uids) if uid in known]
-        self._require_evictable(holders)
+        self._require_evictable(holders, deadline)
         if holders and not self._has_cordoned:
             self._set(cordon, holders, deadline)
             self._has_cordoned = True
-        self._waits = self._press(cordon, holders, known, deadline)
+        if uids - known.keys() - self._evicted.keys() and not self._force:
+            # No eviction ends those processes, so the others might go in vain.
+            wait = "it is left running until the holders that have no pod are gone"
+            self._waits = dict.fromkeys(map(str, holders), wait)
+        else:
+            self._waits = self._press(cordon, holders, known, deadline)
         # An eviction names its pod's UID, so an old list misleads only the pausing of labels.
         has_daemons = any(pod.daemon for pod in holders)
         self._is_stale_list_enough = len(holders) == len(uids) and not has_daemons
@@ -150,7 +172,7 @@ class Eviction:
     def _new_cordon(self) -> Cordon:
         def require_own_node(deadline: float) -> None:
             if identity.own_pod_uid():
-                self._require_own_pod(pods.on_node(self._api, self._node, deadline))
+                self.pods_here(deadline)
 
         return Cordon(self._api, self._node, require_own_node)
 
@@ -161,7 +183,7 @@ class Eviction:
                 f"this pod is not on node {self._node}", "set NODE_NAME from spec.nodeName"
             )
 
-    def _require_evictable(self, holders: list[Pod]) -> None:
+    def _require_evictable(self, holders: list[Pod], deadline: float) -> None:
         """Evicting the others would be for nothing, so this comes first."""
         for pod in holders:
             if pod.static:
@@ -173,6 +195,16 @@ class Eviction:
                 raise KubeError(
                     f"this very pod, {pod}, holds the driver",
                     "run gpuhook in an init container, ahead of the containers that use the GPU",
+                )
+        pods.require_no_loss(holders, self._consent)
+        staying = [pod for pod in holders if not pod.terminating]
+        if staying and (selector := self._consent.selector):
+            chosen = pods.on_node(self._api, self._node, deadline, selector=selector)
+            if others := [str(pod) for pod in staying if pod.uid not in chosen]:
+                raise KubeError(
+                    f"the driver is held by pods that {quote(selector)} does not select: "
+                    f"{', '.join(others)}",
+                    "delete them yourself, or change DRAIN_POD_SELECTOR_LABEL",
                 )
 
     def _set(self, cordon: Cordon, holders: list[Pod], deadline: float) -> None:
@@ -241,12 +273,12 @@ class Eviction:
         ]
         for label in sorted(pod.operand_labels):
             if not any(label in other.operand_labels for other in staying):
-                cordon.pause(label, deadline)
+                cordon.pause([label], deadline)
 
     def _delete(self, cordon: Cordon, uids: set[str]) -> None:
         known = pods.on_node(self._api, self._node, time.monotonic() + DELETE_SECONDS)
         holders = [known[uid] for uid in sorted(uids) if uid in known]
-        self._require_evictable(holders)
+        self._require_evictable(holders, time.monotonic() + DELETE_SECONDS)
         for pod in holders:
             deadline = time.monotonic() + DELETE_SECONDS
             pods.delete_now(self._api, pod, deadline)

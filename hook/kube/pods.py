@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from hook.kube.api import Api, Call, Json, Refusal
+from hook.kube.api import Api, Call, Json, KubeError, Refusal
 from hook.kube.cordon import OPERAND_PREFIX
 
 FORBIDDEN_BY_BUDGET = "a disruption budget forbids its eviction"
@@ -23,14 +23,32 @@ class Pod(NamedTuple):
     grace_seconds: int
     # The GPU Operator's node labels that keep this pod here.
     operand_labels: frozenset[str]
+    # Every key of its node selector.
+    selects_on: frozenset[str]
+    has_controller: bool
+    has_emptydir: bool
+    has_claims: bool
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
 
 
-def on_node(api: Api, node: str, deadline: float, stale_ok: bool = False) -> dict[str, Pod]:
+class Consent(NamedTuple):
+    """Which pods may be evicted, beyond those that `kubectl drain` evicts by default."""
+
+    unmanaged: bool = False
+    emptydir_data: bool = False
+    # If given, a label selector that each must match.
+    selector: str = ""
+
+
+def on_node(
+    api: Api, node: str, deadline: float, stale_ok: bool = False, selector: str = ""
+) -> dict[str, Pod]:
     """With `stale_ok` the server answers from its cache, and need not read every pod in etcd."""
     query = {"fieldSelector": f"spec.nodeName={node}"}
+    if selector:
+        query["labelSelector"] = selector
     call = Call("list", "pods", query={**query, "resourceVersion": "0"} if stale_ok else query)
     pods = map(_pod, api.send(call, deadline).get("items") or [])
     return {pod.uid: pod for pod in pods}
@@ -45,12 +63,13 @@ def _pod(item: Json) -> Pod:
     metadata = item["metadata"]
     mirrored = metadata.get("annotations", {}).get(_MIRROR)
     selector = item["spec"].get("nodeSelector", {})
+    owners = metadata.get("ownerReferences", [])
     return Pod(
         namespace=metadata["namespace"],
         name=metadata["name"],
         uid=mirrored or metadata["uid"],
         static=mirrored is not None,
-        daemon=any(owner["kind"] == "DaemonSet" for owner in metadata.get("ownerReferences", [])),
+        daemon=any(owner["kind"] == "DaemonSet" for owner in owners),
         terminating="deletionTimestamp" in metadata,
         finished=item.get("status", {}).get("phase") in ("Succeeded", "Failed"),
         ready=is_ready(item),
@@ -58,7 +77,27 @@ def _pod(item: Json) -> Pod:
         operand_labels=frozenset(
             key for key in selector if key.startswith(OPERAND_PREFIX) and selector[key] == "true"
         ),
+        selects_on=frozenset(selector),
+        has_controller=any(owner.get("controller") for owner in owners),
+        has_emptydir=any("emptyDir" in volume for volume in item["spec"].get("volumes", [])),
+        has_claims=bool(item["spec"].get("resourceClaims")),
     )
+
+
+def require_no_loss(holders: list[Pod], consent: Consent) -> None:
+    """Names every pod whose eviction would lose something. One that is going loses no more."""
+    staying = [pod for pod in holders if not (pod.terminating or pod.finished)]
+    unmanaged = [pod for pod in staying if not (pod.has_controller or consent.unmanaged)]
+    with_data = [pod for pod in staying if pod.has_emptydir and not consent.emptydir_data]
+    reasons = [f"pod {pod} has no controller to bring it back" for pod in unmanaged]
+    reasons += [f"pod {pod} would lose its emptyDir data" for pod in with_data]
+    flags = ["--evict-unmanaged (DRAIN_USE_FORCE=true)"] * bool(unmanaged)
+    flags += ["--delete-emptydir-data (DRAIN_DELETE_EMPTYDIR_DATA=true)"] * bool(with_data)
+    if reasons:
+        raise KubeError(
+            f"the driver is held by pods that are kept: {', '.join(reasons)}",
+            f"delete them yourself, or give {' and '.join(flags)}",
+        )
 
 
 def evict(api: Api, pod: Pod, deadline: float, dry_run: bool = False) -> str:

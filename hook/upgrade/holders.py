@@ -11,6 +11,7 @@ from hook.record import Record
 from hook.upgrade import open_devices, owners
 from hook.upgrade.open_devices import Device
 
+DRM_MODULE = "nvidia_drm"
 _GPU_MAJOR = 195
 _CONTROL_NODES = {255: "nvidiactl", 254: "nvidia-modeset"}
 # GDRCopy's module depends on nvidia, and has a device of its own.
@@ -56,6 +57,24 @@ class Holders(Record):
     modules: Sequence[Module] = ()
     # How many processes could not be looked into.
     unreadable: int = 0
+
+    def strangers(self) -> list[Process]:
+        return [process for process in self.processes if not process.is_our_nvml()]
+
+    def pods(self) -> set[str]:
+        return {process.pod for process in self.strangers() if process.pod}
+
+    def is_held(self) -> bool:
+        return any(module.is_held() for module in self.modules)
+
+    def is_pinned(self) -> bool:
+        """Held by something that would remain if every process went, such as a console."""
+        if not self.processes:
+            return self.is_held()
+        devices = (device for process in self.processes for device in process.devices)
+        return not any(device.startswith("dri/") for device in devices) and any(
+            module.name == DRM_MODULE and module.is_held() for module in self.modules
+        )
 
 
 def find() -> Holders:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -13,55 +11,38 @@ from hook import log
 from hook.config import Config
 from hook.driver import gate, kernel, origin
 from hook.errors import GpuhookError, UnavailableError
-from hook.linux import processes
-from hook.record import Record
-from hook.upgrade import holders, unloading
-from hook.upgrade.holders import Holders, Process
+from hook.upgrade import driver_container, freeing, holders, unloading
+from hook.upgrade.decision import BUSY, INSTALL, UNLOAD, Facts, Options, Step, decide
+from hook.upgrade.freeing import Freeing, Outcome
 
 if TYPE_CHECKING:
     from hook.kube.eviction import Eviction
 
-HOST_MANAGED, REUSE, INSTALL, UNLOAD, BUSY = "host-managed", "reuse", "install", "unload", "busy"
-# A process that has let go of its descriptors, or was killed, takes a while to free a GPU.
-RELEASE_SECONDS = 10.0
-_NAMED_AT_MOST = 10
 
-
-class Options(Record):
-    version: str
-    timeout: float
-    stop_holders: bool = False
-    evict: bool = False
-    force: bool = False
-
-
-class Outcome(Record):
-    verdict: str
-    message: str
-    # The version that was loaded at the outset.
-    loaded: str | None = None
-    holders: Holders = Holders()
-    evicted: Sequence[str] = ()
-    stopped: Sequence[Process] = ()
-    killed: Sequence[Process] = ()
-    unloaded: Sequence[str] = ()
-
-
-def judge(config: Config, options: Options) -> Outcome:
-    """The verdict as things stand. Nothing is changed."""
+def observe(config: Config, options: Options) -> Facts:
     _await_settled(options.timeout)
     if not kernel.init_state():
-        return Outcome(INSTALL, f"no driver is loaded, so {options.version} can be installed")
+        return Facts(None, options.goes_by_digest() and origin.host_can_load(config))
     loaded = kernel.module_version()
-    if origin.of(config, loaded) == origin.HOST:
-        message = f"the host's own driver, {loaded}, is loaded; use it, or remove it from the host"
-        return Outcome(HOST_MANAGED, message, loaded)
-    if loaded == options.version:
-        return Outcome(REUSE, f"driver {loaded} is loaded already", loaded)
+    if options.goes_by_digest() and driver_container.has_loaded_a_module():
+        # Libraries that merely lie on the host do not make that container's module the host's.
+        is_hosts = origin.host_can_load(config, loaded)
+    else:
+        is_hosts = origin.of(config, loaded) == origin.HOST
+    return Facts(loaded, is_hosts, driver_container.stored_digest())
+
+
+def judge(config: Config, options: Options) -> tuple[Outcome, tuple[Step, ...]]:
+    """The verdict as things stand, and the steps that are worth taking. Nothing is changed."""
+    facts = observe(config, options)
+    decision = decide(options, facts)
+    if decision.verdict != UNLOAD:
+        return Outcome(decision.verdict, decision.reason, facts.loaded), decision.steps
     found = holders.find()
-    if _strangers(found) or (_is_held(found) and not found.processes):
-        return Outcome(BUSY, _why_busy(found, options), loaded, found)
-    return Outcome(UNLOAD, f"driver {loaded} is loaded and idle", loaded, found)
+    steps = decision.steps if freeing.can_free(found, options) else ()
+    if freeing.is_busy(found):
+        return Outcome(BUSY, freeing.why_busy(found, options), facts.loaded, found), steps
+    return Outcome(UNLOAD, f"driver {facts.loaded} is loaded and idle", facts.loaded, found), steps
 
 
 def carry_out(config: Config, options: Options, on_failure: Callable[[Outcome], None]) -> Outcome:
@@ -70,12 +51,24 @@ def carry_out(config: Config, options: Options, on_failure: Callable[[Outcome], 
     try:
         outcome = preparation.run_evicting() if options.evict else preparation.run()
     except GpuhookError as error:
-        if so_far := preparation.so_far():
+        if so_far := preparation.freeing.so_far():
             on_failure(so_far.replace(message=str(error)))
         raise
+    record(outcome, options)
+    return outcome
+
+
+def record(outcome: Outcome, options: Options) -> None:
     level = "warning" if outcome.verdict == BUSY else "info"
     log.event(level, "prepare", outcome.message, verdict=outcome.verdict, version=options.version)
-    return outcome
+
+
+def new_eviction(options: Options, selector: str = "") -> Eviction:
+    from hook.kube.eviction import Eviction
+    from hook.kube.pods import Consent
+
+    consent = Consent(options.evict_unmanaged, options.delete_emptydir_data, selector)
+    return Eviction(options.timeout, options.force, log.report, consent)
 
 
 class _Preparation:
@@ -83,27 +76,22 @@ class _Preparation:
         self._config = config
         self._options = options
         self._has_reached_eviction = False
-        self._loaded: str | None = None
-        self._evicted: list[str] = []
-        self._stopped: dict[tuple[int, int], Process] = {}
-        self._killed: dict[tuple[int, int], Process] = {}
-        self._unloaded: list[str] = []
+        self.freeing = Freeing(options)
 
     def run(self) -> Outcome:
         options = self._options
         with ExitStack() as stack:
-            outcome = judge(self._config, options)
-            if self._has_work(outcome) or gate.is_changing():
+            outcome, steps = judge(self._config, options)
+            if steps or gate.is_changing():
                 stack.enter_context(unloading.close_gate(options.timeout))
-                outcome = judge(self._config, options)
-            self._loaded = outcome.loaded
-            frees = outcome.verdict in (UNLOAD, BUSY) and self._has_work(outcome)
-            if frees:
+                outcome, steps = judge(self._config, options)
+            self.freeing.loaded = outcome.loaded
+            if Step.UNLOAD in steps:
                 unloading.require_permission()
             eviction = stack.enter_context(self._eviction()) if options.evict else None
-            if eviction and frees and _pods(outcome.holders):
+            if eviction and Step.EVICT in steps and outcome.holders.pods():
                 try:
-                    self._evicted = eviction.evict(lambda: _pods(holders.find()))
+                    self.freeing.evicted = eviction.evict(lambda: holders.find().pods())
                 except GpuhookError as error:
                     left = holders.find()
                     return outcome.replace(
@@ -111,9 +99,9 @@ class _Preparation:
                     )
             elif eviction:
                 eviction.lift_stale_cordon()
-            if frees:
-                outcome = self._conclude(self._free())
-            if outcome.verdict in (INSTALL, UNLOAD):
+            if Step.UNLOAD in steps:
+                outcome = self.freeing.run()
+            if Step.EXPECT_DRIVER in steps and outcome.verdict in (INSTALL, UNLOAD):
                 gate.expect_driver()
             return outcome
 
@@ -132,88 +120,9 @@ class _Preparation:
                     eviction.lift_stale_cordon()
             raise
 
-    def so_far(self) -> Outcome | None:
-        return self._conclude(holders.find()) if self._has_disturbed() or self._unloaded else None
-
     def _eviction(self) -> Eviction:
-        from hook.kube.eviction import Eviction
-
         self._has_reached_eviction = True
-        return Eviction(self._options.timeout, self._options.force, log.report)
-
-    def _has_work(self, outcome: Outcome) -> bool:
-        """Nobody is disturbed unless everybody can be moved."""
-        if outcome.verdict != BUSY:
-            return outcome.verdict in (INSTALL, UNLOAD)
-        return all(_can_move(process, self._options) for process in _strangers(outcome.holders))
-
-    def _free(self) -> Holders:
-        """Stop holders as allowed, and unload. Returns what is left: no module, on success."""
-        options = self._options
-        patience = time.monotonic() + options.timeout * options.stop_holders
-        end = patience + RELEASE_SECONDS
-        while True:
-            unloading.end_our_nvml()
-            found = holders.find()
-            strangers = _strangers(found)
-            if not strangers and not _is_held(found) and self._unload(found):
-                return Holders()
-            is_late = time.monotonic() >= patience
-            if not all(self._may_signal(process) for process in strangers):
-                return found
-            for process in strangers:
-                self._press(process, is_late)
-            if time.monotonic() >= end or (is_late and strangers and not options.force):
-                return found
-            if not self._has_disturbed() and not found.processes and _is_held(found):
-                end = min(end, time.monotonic() + RELEASE_SECONDS)
-            time.sleep(unloading.POLL_SECONDS)
-
-    def _has_disturbed(self) -> bool:
-        return bool(self._stopped or self._killed or self._evicted)
-
-    def _may_signal(self, process: Process) -> bool:
-        """Under --evict a pod goes by the API's rules, which only --force overrides."""
-        options = self._options
-        is_evictable = options.evict and process.pod is not None
-        return _can_move(process, options) and (options.force or not is_evictable)
-
-    def _press(self, process: Process, is_late: bool) -> None:
-        key = process.pid, process.started
-        had_its_time = is_late or (self._options.evict and process.pod is not None)
-        if had_its_time and self._options.force:
-            if key not in self._killed and processes.send(*key, signal.SIGKILL):
-                self._killed[key] = process
-                self._announce(f"killed {process.label()}")
-        # A process that is stopped acts on SIGTERM only once it runs again.
-        elif key not in self._stopped and processes.send(*key, signal.SIGTERM, signal.SIGCONT):
-            self._stopped[key] = process
-            self._announce(f"asked {process.label()} to stop")
-
-    def _unload(self, found: Holders) -> bool:
-        for module in found.modules:
-            if not unloading.remove_module(module.name):
-                return False
-            self._unloaded.append(module.name)
-            self._announce(f"unloaded {module.name}")
-        return not kernel.init_state()
-
-    def _announce(self, message: str) -> None:
-        log.event("info", "prepare-step", message)
-        log.report(message)
-
-    def _conclude(self, left: Holders) -> Outcome:
-        done = f"driver {self._loaded} is unloaded, so {self._options.version} can be installed"
-        return Outcome(
-            BUSY if left.modules else UNLOAD,
-            _why_busy(left, self._options, tried=True) if left.modules else done,
-            self._loaded,
-            left,
-            self._evicted,
-            list(self._stopped.values()),
-            list(self._killed.values()),
-            self._unloaded,
-        )
+        return new_eviction(self._options)
 
 
 def _await_settled(timeout: float) -> None:
@@ -226,50 +135,3 @@ def _await_settled(timeout: float) -> None:
                 "see `dmesg`, or raise --timeout",
             )
         time.sleep(unloading.POLL_SECONDS)
-
-
-def _strangers(found: Holders) -> list[Process]:
-    return [process for process in found.processes if not process.is_our_nvml()]
-
-
-def _pods(found: Holders) -> set[str]:
-    return {process.pod for process in _strangers(found) if process.pod}
-
-
-def _is_held(found: Holders) -> bool:
-    return any(module.is_held() for module in found.modules)
-
-
-def _is_untouchable(process: Process) -> bool:
-    return process.pid in (1, os.getpid())
-
-
-def _can_move(process: Process, options: Options) -> bool:
-    allowed = options.stop_holders or (options.evict and process.pod is not None)
-    return allowed and not _is_untouchable(process)
-
-
-def _why_busy(found: Holders, options: Options, tried: bool = False) -> str:
-    if not (strangers := _strangers(found)):
-        held = [module.name for module in found.modules if module.is_held()] or ["nvidia"]
-        advice = (
-            "run this as root, in the host's PID namespace"
-            if found.unreadable
-            else "look for a console on nvidia_drm, a virtual machine's vGPU or a process that is "
-            "stuck in the driver or in another PID namespace, or reboot"
-        )
-        return f"{', '.join(held)} is in use, but by no process that can be stopped; {advice}"
-    names = ", ".join(process.label() for process in strangers[:_NAMED_AT_MOST])
-    if len(strangers) > _NAMED_AT_MOST:
-        names += f" and {len(strangers) - _NAMED_AT_MOST} more"
-    if any(map(_is_untouchable, strangers)):
-        advice = "gpuhook signals neither PID 1 nor itself, so have that one close the device"
-    elif not all(_can_move(process, options) for process in strangers):
-        advice = "stop them, or add --stop-holders"
-    elif not tried:
-        advice = "without --dry-run they are stopped"
-    elif options.force:
-        advice = "they outlive SIGKILL or are started again, so stop what starts them, or reboot"
-    else:
-        advice = "they did not stop in time, so raise --timeout or add --force"
-    return f"the driver is held by {names}; {advice}"

@@ -4,22 +4,15 @@ from typing import Any
 
 import click
 
-from hook import log
-from hook.cli import output
+from hook.cli import output, verdicts
 from hook.cli.running import settings
 from hook.driver import kernel, status
 from hook.errors import InputError, quote
 from hook.record import plain
-from hook.upgrade import holders, prepare
+from hook.upgrade import decision, holders, prepare
+from hook.upgrade.freeing import Outcome
 
 NOT_READY = 3
-EXIT_STATUS = {
-    prepare.REUSE: 0,
-    prepare.INSTALL: 0,
-    prepare.UNLOAD: 0,
-    prepare.HOST_MANAGED: 3,
-    prepare.BUSY: 4,
-}
 STOP_SECONDS, EVICT_SECONDS = 30, 300
 
 
@@ -71,22 +64,48 @@ def show_holders(as_json: bool) -> None:
     if as_json:
         output.print_json(plain(found))
     elif found.modules:
-        _show_holders(found)
+        verdicts.show_holders(found)
     else:
         output.print_line("The nvidia module is not loaded.")
 
 
-def _version(_context: click.Context, _parameter: click.Parameter, value: str) -> str:
-    if not kernel.is_version(value.strip()):
-        raise click.BadParameter(f"{quote(value)} is not a full version, such as 550.54.15.")
-    return value.strip()
+def _check_version(version: str, digest: str) -> None:
+    if not (version or digest):
+        raise click.UsageError("Give --version or --digest.")
+    if version and not (kernel.is_version(version) or (digest and decision.is_branch(version))):
+        raise click.BadParameter(
+            f"{quote(version)} is not a full version, such as 550.54.15. "
+            "With --digest, a branch such as 550 will do.",
+            param_hint="'--version'",
+        )
 
 
 @command.command("prepare")
-@click.option("--version", required=True, callback=_version, metavar="V", help="To be installed.")
+@click.option("--version", default="", metavar="V", help="To be installed.")
+@click.option(
+    "--digest",
+    default="",
+    envvar="DRIVER_CONFIG_DIGEST",
+    show_envvar=True,
+    help="Of the driver container's settings. With it, V is optional, and may be a branch.",
+)
 @click.option("--dry-run", is_flag=True, help="Give the verdict, and change nothing.")
 @click.option("--stop-holders", is_flag=True, help="Send SIGTERM to what holds the driver.")
 @click.option("--evict", is_flag=True, help="Evict the pods that hold it, by the Kubernetes API.")
+@click.option(
+    "--evict-unmanaged",
+    is_flag=True,
+    envvar="DRAIN_USE_FORCE",
+    show_envvar=True,
+    help="With --evict, also pods that have no controller.",
+)
+@click.option(
+    "--delete-emptydir-data",
+    is_flag=True,
+    envvar="DRAIN_DELETE_EMPTYDIR_DATA",
+    show_envvar=True,
+    help="With --evict, also pods that have an emptyDir volume.",
+)
 @click.option("--force", is_flag=True, help="Kill the holders that remain at the time limit.")
 @click.option(
     "--timeout",
@@ -97,9 +116,12 @@ def _version(_context: click.Context, _parameter: click.Parameter, value: str) -
 @output.json_option
 def run_prepare(
     version: str,
+    digest: str,
     dry_run: bool,
     stop_holders: bool,
     evict: bool,
+    evict_unmanaged: bool,
+    delete_emptydir_data: bool,
     force: bool,
     timeout: float | None,
     as_json: bool,
@@ -108,35 +130,36 @@ def run_prepare(
 
     \b
     Verdict       Exit  Meaning
-    reuse         0     V is loaded already
+    reuse         0     V is loaded already, and with --digest its settings are the same
     install       0     no module is loaded
-    unload        0     another version was loaded, and is unloaded
-    host-managed  3     the host's own driver is loaded, and is left alone
-    busy          4     another version is loaded, and is still held
+    unload        0     another driver was loaded, and is unloaded
+    host-managed  3     the host has its own driver, which is left alone
+    busy          4     another driver is loaded, and is still held
     """
+    version, digest = version.strip(), digest.strip()
+    _check_version(version, digest)
     if force and not (stop_holders or evict):
         raise click.UsageError("--force needs --stop-holders or --evict.")
     if timeout is None:
         timeout = EVICT_SECONDS if evict else STOP_SECONDS
-    options = prepare.Options(version, timeout, stop_holders, evict, force)
+    options = decision.Options(
+        version, timeout, stop_holders, evict, force, digest, evict_unmanaged, delete_emptydir_data
+    )
 
-    def print_json(outcome: prepare.Outcome) -> None:
+    def print_json(outcome: Outcome) -> None:
         if as_json:
-            output.print_json({"version": version, "dry_run": dry_run, **plain(outcome)})
+            output.print_json({"version": version or None, "dry_run": dry_run, **plain(outcome)})
 
     if dry_run:
-        outcome = prepare.judge(settings(read_only=True), options)
+        outcome, _ = prepare.judge(settings(read_only=True), options)
     elif os.geteuid() != 0:
         raise InputError("prepare unloads kernel modules", "run it with sudo, or add --dry-run")
     else:
         outcome = prepare.carry_out(settings(), options, on_failure=print_json)
     print_json(outcome)
     if not as_json:
-        output.print_line(f"{outcome.verdict}: {outcome.message}")
-        if outcome.verdict == prepare.BUSY:
-            output.print_line()
-            _show_holders(outcome.holders)
-    click.get_current_context().exit(EXIT_STATUS[outcome.verdict])
+        verdicts.show(outcome)
+    click.get_current_context().exit(verdicts.EXIT_STATUS[outcome.verdict])
 
 
 def _show_status(found: status.Status, as_json: bool) -> None:
@@ -156,19 +179,3 @@ def _show_status(found: status.Status, as_json: bool) -> None:
             }
         )
     click.get_current_context().exit(0 if found.is_usable() else NOT_READY)
-
-
-def _show_holders(found: holders.Holders) -> None:
-    if found.processes:
-        rows = [
-            (it.pid, it.name, (it.container or "")[:12], it.pod, it.unit, ",".join(it.devices))
-            for it in found.processes
-        ]
-        output.print_table(("PID", "Name", "Container", "Pod", "Unit", "Devices"), rows)
-    else:
-        output.print_line("No process holds the driver.")
-    output.print_line()
-    modules = [(it.name, it.references, ",".join(it.used_by)) for it in found.modules]
-    output.print_table(("Module", "References", "Used by"), modules)
-    if found.unreadable:
-        log.report(f"warning: {found.unreadable} processes could not be read; run this as root")

@@ -7,7 +7,6 @@ import time
 import click
 
 from hook import log
-from hook.errors import InputError
 from hook.node import enter, setup
 from hook.node.bundles import Bundles
 
@@ -100,17 +99,12 @@ def prepare(directory: str, options: tuple[str, ...]) -> None:
 @command.command("driver-manager", hidden=True)
 @directory_option
 @click.argument("verb", type=click.Choice(["uninstall_driver"]))
-@click.option("--version", envvar="DRIVER_VERSION", default="")
-@click.option("--timeout", envvar="DRAIN_TIMEOUT_SECONDS", default="")
-@click.option("--force", envvar="GPUHOOK_FORCE", is_flag=True)
-def driver_manager(directory: str, verb: str, version: str, timeout: str, force: bool) -> None:
-    """`prepare`, as the GPU Operator calls it."""
-    if not version.strip():
-        raise InputError("DRIVER_VERSION is not set", "add it to the operator's driver.manager.env")
-    options = [f"--version={version.strip()}", *["--force"] * force]
-    if (seconds := timeout.strip().removesuffix("s")) not in ("", "0"):
-        options.append(f"--timeout={seconds}")
-    enter.continue_on_node(directory, ["driver", "prepare", "--evict", *options])
+@on_node_option
+def driver_manager(directory: str, verb: str, on_node: bool) -> None:
+    """Make way for the GPU Operator's driver container."""
+    from hook.cli.driver_manager import uninstall_driver
+
+    click.get_current_context().exit(uninstall_driver(directory, on_node))
 
 
 @command.command()

@@ -1,0 +1,1 @@
+"""gpuhook as the GPU Operator's driver manager, the init container of its driver pod."""
