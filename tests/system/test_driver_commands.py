@@ -122,6 +122,36 @@ def test_a_restarted_driver_pod_reuses_its_module(host, gpuhook, prepare):
     assert not list(RUN.glob("driver-*"))
 
 
+def test_with_a_digest_reuse_is_what_the_driver_container_will_do(host, gpuhook):
+    def verdict(*flags, **env):
+        return answer(gpuhook("driver", "prepare", "--dry-run", "--json", *flags, env=env))[
+            "verdict"
+        ]
+
+    use_driver_container(host)
+    assert verdict("--digest=a") == "unload"
+    write("/run/nvidia/nvidia-driver.state", "a\n")
+    assert verdict("--digest=a") == verdict("--version=550", DRIVER_CONFIG_DIGEST="a") == "reuse"
+    assert verdict(f"--version={host.version}", DRIVER_CONFIG_DIGEST="b") == "unload"
+    assert verdict(f"--version={host.version}") == "reuse"
+
+
+def test_nobody_is_stopped_while_a_console_has_the_driver(host, prepare):
+    use_driver_container(host)
+    host.load(dependents=("nvidia_uvm", "nvidia_modeset", "nvidia_drm"))
+    write("/sys/module/nvidia_drm/refcnt", "1\n")
+    # The simulated driver's nodes cannot be opened, so it is lent the major of /dev/ptmx.
+    devices = Path("/proc/devices")
+    devices.write_text(devices.read_text().replace("\n", "\n  5 nvidia-nvswitch0\n", 1))
+    holder = hold(host, "/dev/ptmx")
+    outcome = prepare(NEXT_VERSION, "--stop-holders", "--force", status=4)
+    assert outcome["message"].startswith("nvidia_drm is in use, but by no process")
+    assert ([it["pid"] for it in outcome["holders"]["processes"]], holder.poll()) == (
+        [holder.pid],
+        None,
+    )
+
+
 def test_with_no_module_the_verdict_is_install(host, prepare):
     host.unload()
     assert prepare(NEXT_VERSION, "--dry-run")["verdict"] == "install"
@@ -237,7 +267,13 @@ def test_one_prepare_at_a_time(host, gpuhook):
 
 @pytest.mark.parametrize(
     "flags",
-    [["--version", "550"], ["--force"], ["--timeout", "nan"], ["--timeout", "-1"]],
+    [
+        ["--version", "550"],
+        ["--version", ""],
+        ["--force"],
+        ["--timeout", "nan"],
+        ["--timeout", "-1"],
+    ],
 )
 def test_bad_options_get_one_line(gpuhook, flags):
     result = gpuhook("driver", "prepare", "--version", NEXT_VERSION, *flags)

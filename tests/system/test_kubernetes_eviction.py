@@ -30,6 +30,9 @@ from tests.system.driver_tools import unable_to_unload
 pytestmark = [pytest.mark.labs("v2"), pytest.mark.parts("kubernetes", "no-unloading")]
 
 PLUGIN_LABEL = "nvidia.com/gpu.deploy.device-plugin"
+# The garbage collector leaves a pod alone if it does not know its owner's kind.
+CONTROLLER = {"apiVersion": "example.com/v1", "kind": "Trainer", "name": "a", "uid": "a"}
+CONTROLLER["controller"] = True
 READ_SECONDS = api.REQUEST_SECONDS
 STUCK_FOREVER = """
 import sys
@@ -66,7 +69,7 @@ class Scene:
 
     def pod(self, name, holds=False, stuck=False, node=NODE, spec=(), **metadata):
         spec = {**pod_spec(grace=3600), "nodeName": node, **dict(spec)}
-        metadata = {"labels": {"app": name}, **metadata}
+        metadata = {"labels": {"app": name}, "ownerReferences": [CONTROLLER], **metadata}
         uid = self.cluster.create("Pod", name, metadata=metadata, spec=spec)["metadata"]["uid"]
         ready = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
         self.cluster.patch("Pod", f"{name}/status", {"status": ready})
@@ -84,7 +87,9 @@ class Scene:
         spec = {"selector": {"matchLabels": labels}, "template": template}
         uid = self.cluster.create("DaemonSet", name, spec=spec)["metadata"]["uid"]
         owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": name, "uid": uid}
-        options.update(labels={}, ownerReferences=[owner], spec={"nodeSelector": selector})
+        # As the controller, the DaemonSet would disown a pod that its selector does not match.
+        owners = [owner, CONTROLLER]
+        options.update(labels={}, ownerReferences=owners, spec={"nodeSelector": selector})
         return self.pod(name, **options)
 
     def protect(self, name):
@@ -588,6 +593,16 @@ def test_the_command_says_why_the_server_stopped_it(host, scene, prepare, code, 
     assert words in result["message"]
     assert f"uncordoned node {NODE}" in complaints
     assert scene.is_clean()
+
+
+def test_the_command_keeps_a_pod_with_no_controller_until_told(host, scene, prepare):
+    hold_the_driver(host, scene)
+    scene.cluster.patch("Pod", "holder", {"metadata": {"ownerReferences": None}})
+    status, result, _ = finish(prepare(OTHER_VERSION, "--force", "--delete-emptydir-data"))
+    assert status == 4 and "pod default/holder has no controller" in result["message"]
+    assert scene.untouched() == {"holder"} and scene.is_clean()
+    result = finish(prepare(OTHER_VERSION, "--evict-unmanaged", "--timeout=0"))[1]
+    assert result["evicted"] == ["default/holder"]
 
 
 def test_nothing_is_evicted_for_an_unload_that_would_be_refused(host, scene, prepare):

@@ -1,7 +1,8 @@
 """Whole stories in the guest: a real kubelet, containerd and kernel module, booted once.
 
 The driver pod's init container is gpuhook's. Its main container only sleeps, and the test then
-does an installer's work: it loads the stand-in module and fills /run/nvidia/driver.
+does an installer's work: it loads the stand-in module and fills /run/nvidia/driver. The story of
+the GPU Operator has a driver container that decides for itself.
 """
 
 import json
@@ -11,9 +12,10 @@ import pytest
 
 import cgroups
 from cgroups import v2
-from tests.lab import kube, kube_node, userspace
+from tests.lab import kube, kube_node, parts, userspace
 from tests.lab.base import run, sh
 from tests.lab.kube import NAMESPACE, NODE
+from tests.lab.kube_driver_pod import DEPLOY, Operator, digest
 from tests.lab.kube_node import pod_spec
 
 pytestmark = [
@@ -211,7 +213,7 @@ def test_an_upgrade_with_one_holder_and_one_bystander(stage):
     # It was given a GPU, and has not opened it.
     bystander = stage.node.start_pod("bystander", pod_spec(gpus=stage.host.gpus[2].uuid))
 
-    stage.start_driver_pod("550", "--timeout=1800")
+    stage.start_driver_pod("550", "--timeout=1800", "--evict-unmanaged")
     result, said = stage.prepared()
     assert result["evicted"] == ["default/holder"]
     assert "waiting for pod default/holder" in said
@@ -268,3 +270,33 @@ def test_the_node_reboots_with_a_pod_stuck_in_terminating(stage):
     stage.install_driver("550")
     assert stage.cuda_of_a_new_pod() == 12040
     cluster.patch("Pod", stuck.name, {"metadata": {"finalizers": None}})
+
+
+def test_the_operators_driver_pod_from_nouveau_to_a_changed_module_option(stage, request):
+    node, cluster = stage.node, stage.cluster
+    operator = Operator(stage.host, node)
+    request.addfinalizer(operator.remove)
+    sh("insmod", parts.path("kernel-module") / "nouveau.ko")
+    operator.deploy_driver(digest())
+    how, said = operator.await_driver()
+    assert how == "installed" and "unloaded nouveau" in said
+
+    operator.deploy_operand("device-plugin", stage.holder_spec())
+    cluster.create("Pod", "bystander", spec=pod_spec(gpus=stage.host.gpus[2].uuid))
+    holder = stage.start_set("StatefulSet", "trainer", stage.holder_spec())
+    plugin, bystander = operator.operand("device-plugin"), node.running("bystander")
+    module = Path("/sys/module/nvidia").stat().st_ino
+
+    operator.deploy_driver(digest())
+    how, said = operator.await_driver()
+    assert how == "skipped" and "cordoned" not in said
+    assert holder.is_undisturbed() and Path("/sys/module/nvidia").stat().st_ino == module
+    plugin = operator.operand("device-plugin", plugin)
+
+    operator.deploy_driver(digest(module_option="NVreg_EnableGpuFirmware=0"))
+    how, said = operator.await_driver()
+    assert how == "installed" and "unloaded nvidia\n" in said
+    assert Path("/sys/module/nvidia").stat().st_ino != module
+    assert not holder.is_alive() and not plugin.is_alive() and bystander.is_undisturbed()
+    assert operator.labels()[f"{DEPLOY}device-plugin"] == "true" and not cluster.is_cordoned()
+    assert node.daemon("app=trainer", "default", holder).report().cuda_version == 12040

@@ -16,8 +16,10 @@ from hook.kube import api, cordon, credentials, eviction, identity
 from hook.kube.api import Api, Call, KubeError
 from hook.kube.cordon import ANNOTATION, PAUSED, Cordon, Mark
 from hook.kube.eviction import Eviction
+from hook.kube.pods import Consent
 from hook.kube.stopping import Stopped
 from hook.upgrade import prepare
+from hook.upgrade.operator import operands
 
 NODE = "node-a"
 LABEL = "nvidia.com/gpu.deploy.dcgm"
@@ -46,10 +48,11 @@ class Server:
         self.fault = lambda line: None
         self.is_protected = lambda name: False
 
-    def add(self, name, ready=True, **metadata):
+    def add(self, name, ready=True, spec=(), **metadata):
+        metadata.setdefault("ownerReferences", [{"kind": "ReplicaSet", "controller": True}])
         self.pods[name] = {
             "metadata": {"namespace": "ml", "name": name, "uid": name, **metadata},
-            "spec": {},
+            "spec": dict(spec),
             "status": {"conditions": [{"type": "Ready", "status": str(ready)}]},
         }
 
@@ -67,6 +70,8 @@ class Server:
             del self.pods[request.url.path.rpartition("/")[2]]
         elif "/pods" in line:
             items = list(self.pods.values()) if NODE in line else []
+            if selector := request.url.params.get("labelSelector"):
+                items = [pod for pod in items if selector in pod["metadata"].get("labels", ())]
             return httpx2.Response(200, json={"kind": "PodList", "items": items})
         elif "/nodes" in line:
             if NODE not in line:
@@ -77,18 +82,18 @@ class Server:
             return httpx2.Response(200, json=self.node)
         return status(201)
 
-    def run(self, timeout=PATIENCE, force=False):
-        return Eviction(timeout, force, self.lines.append)
+    def run(self, timeout=PATIENCE, force=False, **consent):
+        return Eviction(timeout, force, self.lines.append, Consent(**consent))
 
-    def evict(self, timeout=PATIENCE, force=False):
-        with self.run(timeout, force) as run:
+    def evict(self, timeout=PATIENCE, force=False, **consent):
+        with self.run(timeout, force, **consent) as run:
             return run.evict(lambda: set(self.pods))
 
     def crash(self, pause=False):
         hold, deadline = Cordon(Api(print), NODE, lambda _: None), time.monotonic() + PATIENCE
         hold.set(deadline)
         if pause:
-            hold.pause(LABEL, deadline)
+            hold.pause([LABEL], deadline)
 
     def lift(self, timeout=PATIENCE):
         with self.run(timeout) as run:
@@ -333,12 +338,98 @@ def test_a_webhook_that_takes_no_dry_run_stops_nothing(server):
 
 @pytest.mark.parametrize("owner", ["ReplicaSet", "DaemonSet"])
 def test_a_cached_list_serves_only_for_waiting(server, owner):
-    server.add("holder", ownerReferences=[{"kind": owner}])
+    server.add("holder", ownerReferences=[{"kind": owner, "controller": True}])
     refusals = [True]
     server.is_protected = lambda name: refusals and refusals.pop()
     server.evict()
     cached = ["resourceVersion=0" in line for line in server.seen if "/pods?" in line]
     assert cached == [False, owner != "DaemonSet"]
+
+
+EMPTYDIR = {"volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}]}
+
+
+@pytest.mark.parametrize("force", [False, True])
+@pytest.mark.parametrize(
+    ("traits", "consent", "words"),
+    [
+        ({"ownerReferences": []}, "unmanaged", "no controller.*--evict-unmanaged"),
+        ({"ownerReferences": [{"kind": "ConfigMap"}]}, "unmanaged", "no controller"),
+        ({"spec": EMPTYDIR}, "emptydir_data", "emptyDir data.*--delete-emptydir-data"),
+    ],
+)
+def test_a_pod_that_would_lose_something_keeps_every_holder(server, traits, consent, words, force):
+    server.add("a-plain-one")
+    server.add("precious", **traits)
+    with pytest.raises(KubeError, match=f"pod ml/precious .*{words}"):
+        server.evict(0, force, **{"unmanaged": True, "emptydir_data": True, consent: False})
+    assert all(line.startswith("GET") for line in server.seen)
+    assert server.evict(**{consent: True}) == ["ml/a-plain-one", "ml/precious"]
+
+
+def test_a_pod_that_is_going_anyway_is_waited_for(server):
+    server.add("going", spec=EMPTYDIR, ownerReferences=[], deletionTimestamp="now")
+    with pytest.raises(KubeError, match="it is terminating"):
+        server.evict(0)
+
+
+def test_a_holder_outside_the_selector_keeps_every_holder(server):
+    server.add("chosen", labels={"batch": ""})
+    server.add("other")
+    with pytest.raises(KubeError, match="'batch' does not select: ml/other;"):
+        server.evict(selector="batch")
+    del server.pods["other"]
+    assert server.evict(selector="batch") == ["ml/chosen"]
+
+
+def test_nobody_goes_while_a_holder_has_no_pod_to_evict(server):
+    server.add("holder")
+    with pytest.raises(KubeError, match="ml/holder: it is left running"), server.run(0) as run:
+        run.evict(lambda: {"holder", "orphan"})
+    assert "holder" in server.pods
+
+
+def test_any_label_comes_back_as_it_was_after_a_kill(server):
+    labels = server.node["metadata"]["labels"]
+    labels |= {"example.com/own": "v2", f"{LABEL}-exporter": "false", "example.com/empty": ""}
+    before = dict(labels)
+    hold = Cordon(Api(print), NODE, lambda _: None)
+    hold.pause([*labels, "example.com/absent"], time.monotonic() + PATIENCE)
+    assert labels == {**before, LABEL: PAUSED, "example.com/own": f"v2_{PAUSED}"}
+    assert json.loads(server.node["metadata"]["annotations"][ANNOTATION])["paused"] == [LABEL]
+    server.lift()
+    assert labels == before and server.is_clean()
+
+
+def test_the_dra_plugin_outlasts_the_claims_of_evicted_pods(server, monkeypatch):
+    labels = server.node["metadata"]["labels"]
+    labels[operands.DRA_PLUGIN_LABEL] = "true"
+    server.add("claimant")
+    seen = []
+
+    def sleep(_):
+        seen.append(labels[operands.DRA_PLUGIN_LABEL])
+        server.pods["claimant"]["status"]["phase"] = "Failed"
+
+    with server.run() as run:
+        run.evict(lambda: set(server.pods))
+        server.add("claimant", spec={"resourceClaims": [{"name": "gpu"}]}, deletionTimestamp="now")
+        monkeypatch.setattr(time, "sleep", sleep)
+        operands.Operands(run, "").stop_dra_plugin()
+        assert (seen, labels[operands.DRA_PLUGIN_LABEL]) == (["true"], PAUSED)
+
+
+def test_an_operand_that_is_stuck_costs_the_node_no_driver(server, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(operands, "STOP_SECONDS", 0)
+    monkeypatch.setattr(operands.log, "warning", lambda _, message: warnings.append(message))
+    server.add(
+        "dcgm", spec={"nodeSelector": {LABEL: "true"}}, ownerReferences=[{"kind": "DaemonSet"}]
+    )
+    with server.run() as run:
+        operands.Operands(run, "").stop_clients()
+    assert warnings == ["going on, though ml/dcgm did not stop in 0 s"]
+    assert server.is_clean()
 
 
 class EchoToken(http.server.BaseHTTPRequestHandler):
