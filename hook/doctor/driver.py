@@ -26,7 +26,7 @@ def check_state(config: Config) -> Iterator[Finding]:
     elif found.retained and found.installed:
         versions = ", ".join(sorted({one for them in found.installed.values() for one in them}))
         message = f"{found.module} runs on retained libraries, since {versions} is installed"
-        yield Finding("driver", WARNING, message, "`reboot`, when it suits")
+        yield Finding("driver", WARNING, message, "`gpuhook driver reload`, when it suits")
     else:
         cuda = f", with CUDA {found.cuda}" if found.cuda else ""
         message = f"{found.module} is loaded{cuda}, and is managed by the {found.manager}"

@@ -36,8 +36,18 @@ def host_can_load(config: Config, version: str = "") -> bool:
     installed = search.installed_versions("/", config)
     if not (version in installed if version else installed):
         return False
-    indexes = (f"{tree}/{os.uname().release}/modules.dep" for tree in _MODULE_TREES)
-    return any(lists_the_module(files.read_text(index)) for index in indexes)
+    return bool(module_files())
+
+
+def module_files() -> list[str]:
+    """The nvidia modules that are built for the running kernel."""
+    homes = [f"{tree}/{os.uname().release}" for tree in _MODULE_TREES]
+    return [
+        os.path.join(home, line.partition(":")[0])
+        for home in homes
+        for line in files.read_text(f"{home}/modules.dep").split("\n")
+        if lists_the_module(line)
+    ]
 
 
 def lists_the_module(modules_dep: str) -> bool:

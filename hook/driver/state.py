@@ -109,7 +109,7 @@ def _without_libraries(config: Config, version: str) -> State:
             f"driver/library version mismatch: the loaded module is {version}, but the libraries "
             f"are {', '.join(others)}"
         )
-        remedy = f"reboot or reload the module, or reinstall {version}"
+        remedy = f"run `gpuhook driver reload` or reboot, or reinstall {version}"
     else:
         root = config.root or "/"
         cause = f"module {version} is loaded, but libnvidia-ml.so.{version} is missing under {root}"

@@ -5,13 +5,14 @@ import click
 from hook import log
 from hook.cdi import specs
 from hook.cli import cdi_output, running
+from hook.cli.help import Group
 from hook.cli.output import json_option, print_json, print_table
 from hook.entry import hooks
 from hook.request.environment import INJECT_VERB
 from hook.request.model import CDI
 
 
-@click.group("cdi")
+@click.group("cdi", cls=Group)
 def command() -> None:
     """Write and list CDI specs."""
 

@@ -1,15 +1,18 @@
 import math
 import os
+import signal
 from typing import Any
 
 import click
 
-from hook.cli import output, verdicts
+from hook import log
+from hook.cli import cdi_output, output, verdicts
+from hook.cli.help import Group
 from hook.cli.running import settings
 from hook.driver import kernel, status
 from hook.errors import InputError, quote
 from hook.record import plain
-from hook.upgrade import decision, holders, prepare
+from hook.upgrade import decision, holders, prepare, reload
 from hook.upgrade.freeing import Outcome
 
 NOT_READY = 3
@@ -28,9 +31,9 @@ class Seconds(click.FloatRange):
         return seconds
 
 
-@click.group("driver")
+@click.group("driver", cls=Group)
 def command() -> None:
-    """Inspect the driver, wait for it, or make way for another."""
+    """Inspect the driver, wait for it, reload it, or make way for another."""
 
 
 @command.command("status")
@@ -160,6 +163,67 @@ def run_prepare(
     if not as_json:
         verdicts.show(outcome)
     click.get_current_context().exit(verdicts.EXIT_STATUS[outcome.verdict])
+
+
+@command.command("reload")
+@click.option("--dry-run", is_flag=True, help="Give the verdict, and change nothing.")
+@click.option("--stop-holders", is_flag=True, help="Send SIGTERM to what holds the driver.")
+@click.option("--force", is_flag=True, help="Kill the holders that remain at the time limit.")
+@click.option(
+    "--timeout",
+    type=Seconds(),
+    default=STOP_SECONDS,
+    show_default=True,
+    metavar="SECONDS",
+    help="For holders to go.",
+)
+@output.json_option
+def run_reload(
+    dry_run: bool, stop_holders: bool, force: bool, timeout: float, as_json: bool
+) -> int:
+    """Take up the driver that the host's packages have brought, with no reboot.
+
+    NVIDIA's own services are stopped and started again. Idle containers keep running, and get the
+    new libraries.
+
+    \b
+    Verdict  Exit  Meaning
+    current  0     the packages' driver is loaded already
+    reload   0     it is loaded now; 1 if something did not come back with it
+    busy     4     the old driver is still held
+    """
+    if force and not stop_holders:
+        raise click.UsageError("--force needs --stop-holders.")
+    options = decision.Options("", timeout, stop_holders, force=force)
+    if dry_run:
+        result = reload.judge(settings(read_only=True), options)
+    elif os.geteuid() != 0:
+        raise InputError("reload unloads kernel modules", "run it with sudo, or add --dry-run")
+    else:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that services come back.
+        result = reload.carry_out(settings(), cdi_output.named_config(), options)
+    if as_json:
+        output.print_json({"dry_run": dry_run, **plain(result)})
+    else:
+        _show_reload(result, dry_run)
+    return (
+        verdicts.EXIT_STATUS[decision.BUSY]
+        if result.verdict == decision.BUSY
+        else int(bool(result.problems))
+    )
+
+
+def _show_reload(result: reload.Reloaded, dry_run: bool) -> None:
+    output.print_line(f"{result.verdict}: {result.message}")
+    if dry_run and result.services:
+        output.print_line(f"These would be restarted: {', '.join(result.services)}")
+    if result.repaired:
+        output.print_line(f"Containers that now have its libraries: {len(result.repaired)}")
+    if result.verdict == decision.BUSY or (dry_run and result.holders.processes):
+        output.print_line()
+        verdicts.show_holders(result.holders)
+    for line in (*(f"warning: {warning}" for warning in result.warnings), *result.problems):
+        log.report(line)
 
 
 def _show_status(found: status.Status, as_json: bool) -> None:
