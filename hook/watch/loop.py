@@ -9,10 +9,10 @@ from typing import NoReturn
 from hook import files, jsonio, log, paths
 from hook.driver.uevents import Uevents
 from hook.errors import GpuhookError, describe
-from hook.watch import children
+from hook.resident import children
+from hook.resident.outbox import Notice, Outbox
 from hook.watch.journal import Journal
 from hook.watch.metrics import Metrics
-from hook.watch.outbox import Notice, Outbox
 from hook.watch.outcome import UNKNOWN, USABLE, Outcome
 
 ROUND_SECONDS = 300

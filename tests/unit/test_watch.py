@@ -10,10 +10,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hook.driver import state
 from hook.errors import InputError
-from hook.watch import journal, outbox, outcome
+from hook.resident import outbox
+from hook.resident.server import parse_address
+from hook.watch import journal, outcome
 from hook.watch.journal import Journal
 from hook.watch.metrics import Metrics
-from hook.watch.server import parse_address
 from tests import damage
 
 json_values = st.recursive(

@@ -56,7 +56,8 @@ def command(
         context.exit(_once(as_json))
 
     from hook.kube import identity
-    from hook.watch import loop, server
+    from hook.resident import server
+    from hook.watch import loop
 
     address = None if listen == "off" else server.parse_address(listen)
     if events:

@@ -50,7 +50,7 @@ class Server(socketserver.ThreadingTCPServer):
         except OSError as error:
             raise InputError(
                 f"cannot listen on port {address[1]} of {address[0]} ({error.strerror})",
-                "stop the other watch, or choose another address with --listen",
+                "stop what listens there, or choose another address with --listen",
             ) from None
 
     def start(self) -> None:

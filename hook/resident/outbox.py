@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hook import jsonio, log
 from hook.errors import GpuhookError
-from hook.watch import children
+from hook.resident import children
 
 CAPACITY = 100
 # A pod in a crash loop is refused again and again.
