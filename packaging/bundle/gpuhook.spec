@@ -18,6 +18,8 @@ analysis = Analysis(
         *("tkinter", "doctest", "pydoc", "pydoc_data", "pdb", "xmlrpc"),
         *("readline", "curses", "_pyrepl", "jeepney", "elftools", "_multibytecodec"),
         *(f"_codecs_{region}" for region in ("cn", "hk", "iso2022", "jp", "kr", "tw")),
+        # protobuf's compiled core would bring this machine's libstdc++. Its Python one needs none.
+        "google._upb",
     ],
     noarchive=True,
     optimize=2,

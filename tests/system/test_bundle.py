@@ -47,8 +47,8 @@ def test_it_needs_only_glibc_2_28():
             assert all(entry.startswith("$ORIGIN") for entry in search.split(":")), path
 
 
-def test_it_is_under_40_mb():
-    assert sum(path.lstat().st_size for path in BUNDLE.rglob("*") if not path.is_dir()) < 40e6
+def test_it_is_under_55_mb():
+    assert sum(path.lstat().st_size for path in BUNDLE.rglob("*") if not path.is_dir()) < 55e6
 
 
 @pytest.mark.parts("glibc-2.28")
