@@ -63,6 +63,7 @@ def command() -> None:
 @ready_file_option
 @click.option("--engine", "engines", metavar="NAME", multiple=True, help="As for install.")
 @click.option("--set-as-default", is_flag=True, help="As for install. Left out, it is undone.")
+@click.option("--enable-cdi", is_flag=True, help="As for install.")
 @on_node_option
 @click.argument("watch_options", nargs=-1, metavar="[-- WATCH_OPTIONS]")
 def run(
@@ -70,11 +71,13 @@ def run(
     ready_file: str,
     engines: tuple[str, ...],
     set_as_default: bool,
+    enable_cdi: bool,
     on_node: bool,
     watch_options: tuple[str, ...],
 ) -> None:
     """Install gpuhook on this pod's node, and then watch. Ending it undoes nothing."""
     options = [f"--engine={name}" for name in engines] + ["--set-as-default"] * set_as_default
+    options += ["--enable-cdi"] * enable_cdi
     ready = f"--ready-file={ready_file}"
     if not on_node:
         again = ["node", "run", "--on-node", f"--directory={directory}", ready, *options]

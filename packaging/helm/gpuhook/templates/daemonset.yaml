@@ -43,6 +43,11 @@ spec:
             {{- if .Values.setAsDefault }}
             - --set-as-default
             {{- end }}
+            {{- with .Values.devicePlugin }}
+            {{- if and .enabled (contains "cdi" (.deviceListStrategy | default "cdi")) }}
+            - --enable-cdi
+            {{- end }}
+            {{- end }}
             - --
             - --interval={{ .Values.watch.intervalSeconds | int }}
             - --listen={{ contains ":" .Values.metrics.address | ternary "[%s]" "%s" | replace "%s" .Values.metrics.address }}:{{ .Values.metrics.port | int }}
