@@ -21,6 +21,21 @@ config: ""
 # Written once the driver is usable. The GPU Operator's pods wait for it. "" writes none.
 readyFile: /run/nvidia/validations/toolkit-ready
 
+# Offer nvidia.com/gpu to the kubelet, in place of NVIDIA's device plugin. See docs/device-plugin.md.
+devicePlugin:
+  # Turning it on also turns CDI on in the engine, which restarts once. Pods keep running.
+  enabled: false
+  # none, single or mixed. By default, what `config` says, or else none.
+  migStrategy: ""
+  # envvar or volume-mounts, for an engine without CDI. By default, what `config` says, or else CDI.
+  deviceListStrategy: ""
+  # The text of a config file of NVIDIA's device plugin, such as one for time-slicing.
+  config: ""
+  # By default, /var/lib/kubelet/device-plugins/kubelet.sock.
+  kubeletSocket: ""
+  # At metrics.address.
+  metricsPort: 9413
+
 runtimeClass:
   # One that exists already, such as the GPU Operator's or k3s's, is left as it is.
   create: true
