@@ -132,6 +132,7 @@ def test_pods_get_their_gpus_without_nvml(node, host, fault):
     host.load()
 
 
+@pytest.mark.slow
 def test_a_lost_gpu_leaves_seven(node, host):
     plugin, lost = node.plugin_pod(), host.gpus[1]
     host.lose(1)
