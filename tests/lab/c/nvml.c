@@ -1,4 +1,5 @@
 /* A stand-in for libnvidia-ml. tests/lab/nvml.py writes the files that it reads at each init. */
+#include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
@@ -86,21 +87,46 @@ static void read_faults(void) {
     if (file) fclose(file);
 }
 
+/* The real library makes a node that is missing, and passes over one that it may not open. */
+static int is_denied(const char *format, unsigned minor, int mode) {
+    char path[64];
+    snprintf(path, sizeof path, format, minor);
+    return access(path, mode) != 0 && errno != ENOENT;
+}
+
+static int is_mig_denied(const device *d) {
+    char path[128];
+    unsigned minor;
+    snprintf(path, sizeof path, "/proc/driver/nvidia/capabilities/gpu%u/mig/gi%u/ci%u/access",
+             d->parent->minor, d->gpu_instance, d->compute_instance);
+    FILE *file = fopen(path, "re");
+    int is_known = file && fscanf(file, "DeviceFileMinor: %u", &minor) == 1;
+    if (file) fclose(file);
+    return is_known && is_denied("/dev/nvidia-caps/nvidia-cap%u", minor, R_OK);
+}
+
 static void read_devices(void) {
     FILE *file = fopen(STATE "gpus", "re");
     char line[512];
     device *gpu = NULL;
+    unsigned is_hidden = 0, hidden_migs = 0;
     device_count = gpu_count = 0;
     while (file && device_count < MAX_DEVICES && fgets(line, sizeof line, file)) {
         device d = {0};
         if (sscanf(line, "gpu %95s %u %x:%x:00.0 %u %d %d %u %u %d %u %95[^\n]", d.uuid, &d.minor,
                    &d.domain, &d.bus, &d.brand, &d.capability_major, &d.capability_minor,
                    &d.persistent, &d.lost, &d.mig_mode, &d.recovery_action, d.name) == 12) {
+            hidden_migs = 0;
+            if ((is_hidden = is_denied("/dev/nvidia%u", d.minor, R_OK | W_OK))) continue;
             d.index = gpu_count++;
             gpu = &devices[device_count];
+        } else if (is_hidden) {
+            continue;
         } else if (gpu && sscanf(line, "mig %95s %u %u %u %u %95[^\n]", d.uuid, &d.index,
                                  &d.gpu_instance, &d.compute_instance, &d.profile, d.name) == 6) {
             d.parent = gpu;
+            d.index -= hidden_migs;
+            if (is_mig_denied(&d) && ++hidden_migs) continue;
         } else if (gpu && gpu->link_count < LINKS &&
                    sscanf(line, "link %15s", gpu->peers[gpu->link_count++]) == 1) {
             continue;
