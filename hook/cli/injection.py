@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from hook import log, start
+from hook.apply import target
 from hook.cli.running import is_another_driver
 from hook.config import Config
 from hook.driver import ready_driver
 from hook.driver.facts import Driver
 from hook.driver.gpus.inventory import Need
-from hook.errors import ContainerError, InputError, quote
+from hook.errors import InputError, quote
+from hook.linux import namespaces
 from hook.plan.model import Plan
 from hook.request import builder, flags
 
@@ -28,16 +30,19 @@ def _is_only_looking(config: Config) -> bool:
     return is_other
 
 
-def configure(options: Mapping[str, Any], pid: int, rootfs: str, config: Config) -> Plan | None:
-    """None when the container goes on without a GPU."""
+def configure(
+    options: Mapping[str, Any], named_pid: int | None, rootfs: str, config: Config
+) -> Plan | None:
+    """None when the container goes on without a GPU. With no pid, it is our parent's."""
     if not os.path.isabs(rootfs) or not os.path.normpath(rootfs).strip("/"):
         raise InputError(f"invalid rootfs directory {quote(rootfs)}", "give its absolute path")
-    if not os.path.exists(f"/proc/{pid}/ns/mnt"):
-        raise ContainerError(
-            f"there is no process {pid}", "give --pid the container's first process"
-        )
+    pid = target.find(named_pid)
     if not os.path.isdir(f"/proc/{pid}/root{rootfs}"):
-        raise InputError(f"{quote(rootfs)} is not a directory for process {pid}", "check ROOTFS")
+        raise InputError(
+            f"{quote(rootfs)} is not a directory for process {named_pid or os.getppid()}",
+            "check ROOTFS",
+        )
+    namespaces.Caller.is_inside = namespaces.shares(pid, "mnt")
     return start.serve(
         flags.read(options), start.Container(None, pid, rootfs), config.replace(warnings=())
     )

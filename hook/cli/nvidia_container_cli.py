@@ -143,7 +143,7 @@ def list_paths(config: Config, /, **flags: Any) -> None:
 @click.pass_obj
 def configure(config: Config, /, rootfs: str, pid: int | None, **flags: Any) -> None:
     """Give GPUs to the container whose root is ROOTFS."""
-    injection.configure(flags, pid or os.getppid(), rootfs, config)
+    injection.configure(flags, pid, rootfs, config)
 
 
 def main(args: list[str]) -> int:

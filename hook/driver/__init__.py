@@ -47,6 +47,10 @@ def ready_driver(
             from hook.driver.gpus import query
 
             found = query.obtain(config, current.files, need, found, deadline)
+        if found is not None and need.is_whole_host():
+            from hook.driver.gpus import whole_host
+
+            found = whole_host.require(found)
         if found is not None:
             return Driver(current.files, found)
         if time.monotonic() > deadline:

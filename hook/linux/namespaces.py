@@ -10,6 +10,17 @@ from hook.errors import ContainerError
 from hook.files import Descriptor
 from hook.linux import descriptors, mounts, syscalls
 
+# What a caller may prepare beside the root, on the tmpfs that it builds the container in.
+_STAGED = ("dev", "tmp")
+# The inode of the one that the kernel boots with.
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC
+
+
+class Caller:
+    # Whether it runs us in the container's mount namespace. A process that we left behind there
+    # would be moved into the image with all the others.
+    is_inside = False
+
 
 def _namespace(pid: int | str, kind: str) -> tuple[int, int]:
     return descriptors.identity(os.stat(f"/proc/{pid}/ns/{kind}"))
@@ -20,6 +31,17 @@ def shares(pid: int, kind: str, other: int | str = "self") -> bool:
         return _namespace(pid, kind) == _namespace(other, kind)
     except PermissionError:
         return False
+
+
+def _has_hosts_mounts(pid: int) -> bool:
+    """After `unshare --mount-proc`, process 1 is the caller, and the host's /proc lies beneath."""
+    # Under `hidepid`, an ordinary user sees no process 1.
+    if not os.path.exists("/proc/1") or not shares(pid, "mnt", 1):
+        return False
+    if _namespace("self", "pid")[1] == _FIRST_PID_NAMESPACE:
+        return True
+    rows = (line.split(" ") for line in files.read_text("/proc/self/mountinfo").split("\n"))
+    return len({row[2] for row in rows if row[4:5] == ["/proc"]}) < 2
 
 
 def mapped_root(pid: int) -> tuple[int, int] | None:
@@ -56,7 +78,7 @@ class MountNamespace:
     """Inside this block we are in the process's mount namespace, and nothing can be imported."""
 
     def __init__(self, pid: int) -> None:
-        if shares(pid, "mnt", 1):
+        if _has_hosts_mounts(pid):
             raise ContainerError(
                 f"process {pid} has the host's mount namespace", "give the container one of its own"
             )
@@ -72,6 +94,8 @@ class MountNamespace:
         # This file shows the namespace that it was opened in.
         self._home_mounts = Descriptor(os.open("/proc/self/mountinfo", os.O_RDONLY))
         self._is_home = shares(self._pid, "mnt")
+        # `hidepid` keeps it from an ordinary user, who can write only where that user could anyway.
+        self._hosts_mounts = files.read_text("/proc/1/mountinfo") if self._is_home else ""
         if self.owner and os.geteuid() != 0:
             self._join("user", syscalls.CLONE_NEWUSER)
             self.owner, self._may_return = None, False
@@ -126,7 +150,30 @@ class MountNamespace:
                         mounts.stop_propagation(fd)
             elif tail.startswith(("tmpfs ", "proc ")) and _is_private(device, escaped, table):
                 own.add(mount)
+        if self._is_home:
+            own |= staged(table, self._hosts_mounts, root_id, escaped)
         return own
+
+
+def staged(table: str, outside: str, root_id: str, prefix: str) -> set[str]:
+    """The ids of the mounts that the caller made for this container out of a tmpfs of its own.
+
+    Apptainer mounts one that the host does not have, and puts the root and /dev side by side in it.
+    """
+    rows = {row[0]: row for row in (line.split(" ") for line in table.split("\n") if line)}
+    stage = rows.get(root_id)
+    while stage and f"{stage[4]}/" == prefix:
+        stage = rows.get(stage[1]) if stage[1] != stage[0] else None
+    if not stage or stage[stage.index("-", 6) + 1] != "tmpfs" or f" {stage[2]} " in outside:
+        return set()
+    # Never the caller's own /dev or /tmp, whatever they lie on.
+    callers = {row[3] for row in rows.values() if row[2] == stage[2] and row[4][1:] in _STAGED}
+    places = [prefix + name for name in _STAGED]
+    return {
+        mount
+        for mount, _, device, part, point, *_ in rows.values()
+        if device == stage[2] and point in places and part not in callers
+    }
 
 
 def mounted_on(root: int) -> list[str]:

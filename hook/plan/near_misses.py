@@ -55,4 +55,6 @@ def _near_miss(name: str, inventory: Inventory) -> str:
 def _what_there_is(inventory: Inventory) -> str:
     indices = [gpu.index for gpu in inventory.gpus if gpu.index is not None]
     have = f"GPUs {min(indices)} to {max(indices)}" if len(indices) > 1 else "GPU 0"
-    return f"this host has {have if indices else 'no GPU'}, as `gpuhook info` shows"
+    have = have if indices else "no GPU"
+    others = f", and {len(inventory.withheld)} that this process may not open"
+    return f"this host has {have}, as `gpuhook info` shows{others * bool(inventory.withheld)}"

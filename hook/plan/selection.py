@@ -75,7 +75,12 @@ def _everything(driver: Driver) -> Selection:
     warnings = tuple(f"{gpu.label()} {fault}, and is left out" for gpu, fault in faults if fault)
     if warnings and not gpus:
         raise GpuFaultError(f"no GPU can be used: {warnings[0]}", "run `gpuhook doctor`")
-    migs = tuple((gpu, *ids) for gpu in gpus for ids in driver.devices.gpus[gpu.bus_id].migs)
+    migs = tuple(
+        (gpu, *ids)
+        for gpu in gpus
+        for ids in driver.devices.gpus[gpu.bus_id].migs
+        if [gpu.minor, *ids] not in driver.inventory.withheld_migs
+    )
     return Selection(gpus, migs, warnings)
 
 

@@ -34,6 +34,10 @@ class Need(Record):
     # Whether a GPU that sleeps may be woken only to renew an answer.
     may_wake: bool = True
 
+    def is_whole_host(self) -> bool:
+        """Every GPU and MIG device by name, as a CDI spec has them. No start needs that."""
+        return self.migs and "all" in self.names
+
 
 class Mig(Record):
     index: int
@@ -91,6 +95,13 @@ class Inventory(Record):
     partitions: Sequence[object] = ()
     # The time of the last complaint in the kernel's log that this answer takes account of.
     logged_until: float = 0
+    # What is left out, since this process may not open it: GPUs by their PCI address, and MIG
+    # devices by their GPU's minor, GPU instance and compute instance.
+    withheld: Sequence[str] = ()
+    withheld_migs: Sequence[Sequence[int]] = ()
+
+    def is_partial(self) -> bool:
+        return bool(self.withheld or self.withheld_migs)
 
     def look_up(self, names: Sequence[str]) -> dict[str, tuple[Gpu, Mig | None]]:
         """What each name stands for: an index, a UUID or a PCI address. Others are left out."""
@@ -131,7 +142,7 @@ class Inventory(Record):
         if self.source == NVML:
             return True
         if "all" in need.names:
-            return not (self.doubt() if need.migs else any(gpu.is_silent() for gpu in self.gpus))
+            return not (self._gap() if need.migs else any(gpu.is_silent() for gpu in self.gpus))
         found = self.look_up(need.names)
         is_partial = need.migs or not all(gpu.uuid and gpu.index is not None for gpu in self.gpus)
         is_unknown = is_partial and len(found) < len({*need.names})
@@ -139,6 +150,9 @@ class Inventory(Record):
 
     def doubt(self) -> str:
         """Why a list of the host's devices could be wrong, or ""."""
+        return self._gap() or "this process may open only some of them" * bool(self.withheld)
+
+    def _gap(self) -> str:
         for gpu in self.gpus if self.source != NVML else ():
             if gpu.is_silent() or gpu.index is None:
                 return f"{gpu.label()} has not been described"

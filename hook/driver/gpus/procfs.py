@@ -51,10 +51,13 @@ def completed(answers: Sequence[Gpu]) -> list[Gpu]:
     from_kernel = gpus()
     answers = [_at_the_kernels_address(gpu, from_kernel) for gpu in answers]
     described = {gpu.bus_id for gpu in answers if not gpu.fault}
+    named = {gpu.bus_id for gpu in answers}
     others = {gpu.bus_id: gpu for gpu in from_kernel if gpu.bus_id not in described}
+    faulty = sum(bool(gpu.fault) for gpu in answers)
+    if len(others) > faulty:
+        others = {one: gpu for one, gpu in others.items() if one in named or _is_ours(gpu)}
     healthy = [gpu.bus_id for gpu in answers if not gpu.fault]
     in_pci_order = healthy == [bus_id for bus_id in kernel.bus_ids() if bus_id in described]
-    faulty = len(answers) - len(healthy)
     can_match = len(others) == faulty and (in_pci_order or faulty == 1)
     result = []
     for gpu in answers:
@@ -71,6 +74,14 @@ def completed(answers: Sequence[Gpu]) -> list[Gpu]:
     if missing and in_pci_order:
         return _in_their_places(result, missing)
     return result + missing
+
+
+def left_out(listed: Sequence[Gpu]) -> list[str]:
+    """The PCI addresses of the GPUs that a `completed` list lacks, since they are not ours."""
+    missing = {*kernel.bus_ids()} - {gpu.bus_id for gpu in listed}
+    if missing and _has_exclusions():
+        missing &= {gpu.bus_id for gpu in gpus()}
+    return sorted(missing)
 
 
 def _at_the_kernels_address(gpu: Gpu, from_kernel: Sequence[Gpu]) -> Gpu:

@@ -13,8 +13,8 @@ from hook.driver import kernel
 from hook.driver.gpus import cache, inventory, survey
 from hook.driver.gpus.inventory import Inventory, Need, UnsettledError
 from hook.driver.store.manifest import DriverFiles
+from hook.linux.namespaces import Caller
 
-_NVML_LOCK, _PROCFS_LOCK = "gpus-nvml.lock", "gpus-procfs.lock"
 # What a start gives a new attempt when it has an older answer to go on with.
 _PATIENCE_SECONDS = 0.5
 # For a process to start and to write its answer, on a starved host.
@@ -31,8 +31,8 @@ def obtain(
     `end` is the time.monotonic() at which `wait-seconds` are over.
     """
     survey.nvml_user(config)  # A wrong setting is for this process to report.
-    if not paths.writable(paths.run_dir()):
-        return known or survey.ask(config, driver_files, config.nvml_deadline_seconds)
+    if Caller.is_inside or not paths.writable(paths.run_dir()):
+        return _ask_alone(config, driver_files, need, known)
     identity, started = kernel.load_identity(), time.monotonic()
     should_ask = not known or known.is_due(need)
     can_go_on = known and known.tells(need) and not known.is_doubted(need)
@@ -68,6 +68,26 @@ def obtain(
     return None
 
 
+def _ask_alone(
+    config: Config, driver_files: DriverFiles, need: Need, known: Inventory | None
+) -> Inventory | None:
+    """Where a surveyor's answer could not be kept, or no process may be left behind."""
+    can_keep = paths.writable(paths.run_dir())
+    is_enough = known and known.tells(need) and not known.is_doubted(need)
+    if known and (not known.is_due(need) if can_keep else is_enough):
+        return known
+    found = survey.ask(config, driver_files, config.nvml_deadline_seconds)
+    if found and can_keep:
+        survey.keep(found, config)
+        return cache.read(need.migs) or found
+    return known if found and known and found.source != inventory.NVML else found
+
+
+def _lock_path(source: str) -> str:
+    """A job's survey is of no use to the host's starts, so they do not wait for it."""
+    return f"{paths.run_dir()}/gpus-{source}{cache.suffix()}.lock"
+
+
 def _is_worth_waiting(best: Inventory, need: Need, config: Config, age: float, idle: float) -> bool:
     """For NVML, when procfs has not told enough."""
     if best.tells(need) or age >= config.wait_seconds:
@@ -79,7 +99,7 @@ def _is_worth_waiting(best: Inventory, need: Need, config: Config, age: float, i
 
 def _ages_of_survey() -> tuple[float, float] | None:
     """The seconds since NVML was asked, and since it last got further. None if it is not at it."""
-    path = f"{paths.run_dir()}/{_NVML_LOCK}"
+    path = _lock_path(inventory.NVML)
     try:
         os.close(files.lock(path, wait=False))
     except BlockingIOError:
@@ -95,7 +115,7 @@ def _start_nvml(
 ) -> bool:
     """False if a surveyor is at work already, or has just finished."""
     try:
-        lock = files.lock(f"{paths.run_dir()}/{_NVML_LOCK}", wait=False)
+        lock = files.lock(_lock_path(inventory.NVML), wait=False)
     except BlockingIOError:
         return False
     began = inventory.now()
@@ -119,7 +139,7 @@ def _start_nvml(
 
 def _start_procfs(config: Config) -> None:
     try:
-        lock = files.lock(f"{paths.run_dir()}/{_PROCFS_LOCK}", wait=False)
+        lock = files.lock(_lock_path(inventory.PROCFS), wait=False)
     except BlockingIOError:
         return
     with lock:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from hook import files, log, paths, programs
 from hook.config import Config
 from hook.driver import gate, kernel
-from hook.driver.gpus import cache, inventory
+from hook.driver.gpus import cache, inventory, reach
 from hook.driver.gpus.inventory import Inventory
 from hook.driver.store import manifest
 from hook.driver.store.manifest import DriverFiles
@@ -84,7 +84,8 @@ def ask(
         return from_procfs(config, reason, procfs_limit).replace(seconds=seconds, load=identity)
     gpus = procfs.completed([inventory.gpu_from(answer) for answer in answers])
     now = inventory.now()
-    return Inventory(gpus, inventory.NVML, "", now, seconds, identity, partitions, logged)
+    found = Inventory(gpus, inventory.NVML, "", now, seconds, identity, partitions, logged)
+    return reach.seen_from_here(found.replace(withheld=procfs.left_out(gpus)))
 
 
 def from_procfs(config: Config, reason: str, limit: float) -> Inventory:
@@ -92,14 +93,15 @@ def from_procfs(config: Config, reason: str, limit: float) -> Inventory:
 
     identity, partitions = kernel.load_identity(), kernel.mig_identity()
     gpus = memory.recall(procfs.gpus(stall_seconds(config), limit), config)
-    return Inventory(gpus, inventory.PROCFS, reason, inventory.now(), 0, identity, partitions)
+    found = Inventory(gpus, inventory.PROCFS, reason, inventory.now(), 0, identity, partitions)
+    return reach.seen_from_here(found)
 
 
 def keep(found: Inventory, config: Config) -> None:
     from hook.driver.gpus import memory
 
     cache.keep(found)
-    if found.source == inventory.NVML:
+    if found.source == inventory.NVML and not cache.suffix(found):
         memory.remember(found.gpus, config)
 
 
