@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
 
     from hook.apply.overlay import Layers
+    from hook.apply.own_directory import OwnDirectory
     from hook.driver.nodes import Node
     from hook.plan.model import Mount, Plan, RootEdits
 
@@ -34,6 +35,7 @@ def apply_files(plan: Plan, pid: int, rootfs: str, selinux_label: str = "") -> N
         layers = _layers_for(f"/proc/{pid}/root{rootfs}", selinux_label)
     except FileNotFoundError:
         raise ContainerError(f"process {pid} is gone", "start the container again") from None
+    own = _own_directory(plan, selinux_label)
     masks = procfs.read_masks(plan.procfs)
     root_writer.keep_texts(plan.mounts)
     sources = _Sources(
@@ -59,7 +61,7 @@ def apply_files(plan: Plan, pid: int, rootfs: str, selinux_label: str = "") -> N
                 layers.lay(image, places)
             if not _has_room(image, edits.mounts[0], sources):
                 edits = root_writer.edits_for(plan, image, SPARE_DRIVER_DIR)
-            outcome = _add_driver(image, edits, sources)
+            outcome = _add_driver(image, edits, sources, own)
             _require_findable(image, plan, edits, outcome)
             if layers:
                 layers.seal()
@@ -80,6 +82,14 @@ def _layers_for(root: str, selinux_label: str) -> Layers | None:
     from hook.apply.overlay import Layers
 
     return Layers(selinux_label)
+
+
+def _own_directory(plan: Plan, selinux_label: str) -> OwnDirectory | None:
+    if plan.view.directory:
+        return None
+    from hook.apply.own_directory import OwnDirectory
+
+    return OwnDirectory(plan.view, selinux_label)
 
 
 class _Sources:
@@ -159,7 +169,9 @@ def _has_room(image: Image, directory: Mount, sources: _Sources) -> bool:
     return True
 
 
-def _add_driver(image: Image, edits: RootEdits, sources: _Sources) -> root_writer.Outcome:
+def _add_driver(
+    image: Image, edits: RootEdits, sources: _Sources, own: OwnDirectory | None
+) -> root_writer.Outcome:
     outcome = root_writer.write(image, edits)
     if outcome.unwritten_cache:
         try:
@@ -167,9 +179,12 @@ def _add_driver(image: Image, edits: RootEdits, sources: _Sources) -> root_write
         except OSError as error:
             outcome.skip(ldcache.PATH, error)
     directory, *others = edits.mounts
-    _bind(image, directory, sources)
-    with image.open_anywhere(directory.target) as mounted:
-        image.adopt(mounted)
+    if own:
+        others = own.lay(image, edits.mounts, lambda mount: _bind(image, mount, sources))
+    else:
+        _bind(image, directory, sources)
+        with image.open_anywhere(directory.target) as mounted:
+            image.adopt(mounted)
     for mount in others:
         try:
             _bind(image, mount, sources)
