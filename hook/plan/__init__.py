@@ -8,11 +8,12 @@ from hook.plan import nodes, root, shim
 from hook.plan.model import ACCESS, FILES, OWN_GPUS, Host, Mount, Plan
 from hook.plan.selection import Selection, select
 from hook.request import requirements
-from hook.request.model import SHIM, Notice
+from hook.request.model import FLAGS, SHIM, Notice
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from hook.driver.facts import Driver
+    from hook.driver.store.manifest import View
     from hook.oci import Spec
     from hook.request.model import Request
 
@@ -32,6 +33,8 @@ def make_plan(request: Request, driver: Driver, host: Host, spec: Spec | None = 
         message = f"NVML failed ({inventory.reason}); the GPUs are taken from procfs"
         warnings.append(Notice("fallback", message))
     chosen = nodes.choose(request, driver.devices, selection)
+    if request.way == FLAGS and host.is_rootless:
+        chosen = nodes.without_making(chosen)
     groups, of_groups = nodes.groups_for(chosen, request, spec)
     # Without root no rule can be written, and the runtime could not write any either.
     grants = "rules" not in request.without and not host.is_rootless
@@ -44,7 +47,7 @@ def make_plan(request: Request, driver: Driver, host: Host, spec: Spec | None = 
         chosen,
         nodes.by_path_links(request, driver.devices, selection),
         groups,
-        files.view(request.capabilities),
+        _view(request, driver, host),
         _mounts(request, driver, selection, host),
         OWN_GPUS,
         _procfs(request, selection),
@@ -57,6 +60,16 @@ def make_plan(request: Request, driver: Driver, host: Host, spec: Spec | None = 
         volumes=[place for _, place in spec.mounts() if place.isprintable()] if spec else (),
     )
     return shim.with_access_in_spec(plan, host, spec) if spec and request.way == SHIM else plan
+
+
+def _view(request: Request, driver: Driver, host: Host) -> View:
+    """A user's command gets nothing from the run directory, which goes when that user logs out,
+    while a batch job runs on. The EGL profile would lie there too."""
+    view = driver.files.view(request.capabilities)
+    needs_run_dir = not view.is_stored or "graphics" in request.capabilities
+    if request.way == FLAGS and host.is_rootless and needs_run_dir:
+        return view.replace(directory="", is_stored=False)
+    return view
 
 
 def _mounts(request: Request, driver: Driver, selection: Selection, host: Host) -> list[Mount]:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from hook.plan.selection import Selection
     from hook.request.model import GivenNodes, Request
 
+_DISPENSABLE = ("/dev/nvidia-modeset", "/dev/nvidia-uvm-tools")
+
 
 def choose(request: Request, devices: Devices, selection: Selection) -> list[Node]:
     distinct: dict[str, Node] = {}
@@ -27,6 +29,14 @@ def choose(request: Request, devices: Devices, selection: Selection) -> list[Nod
     if request.way == CDI:
         _check_given(distinct, request.given_nodes)
     return list(distinct.values())
+
+
+def without_making(nodes: Sequence[Node]) -> list[Node]:
+    """Only root can make a node. A host that has never needed one of these does without it."""
+    return [
+        node.replace(is_spare=True) if not node.source and node.path in _DISPENSABLE else node
+        for node in nodes
+    ]
 
 
 def _nodes(request: Request, devices: Devices, selection: Selection) -> Iterator[Node]:

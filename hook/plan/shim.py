@@ -39,7 +39,8 @@ def may_edit_root(plan: Plan, host: Host) -> bool:
     is_open_to_swaps = not host.is_rootless and any(
         mount.writable and mount.is_directory for mount in plan.mounts
     )
-    return host.has_launcher and not is_open_to_swaps
+    # A spec cannot hold the links of a directory that the host does not have.
+    return host.has_launcher and not is_open_to_swaps and bool(plan.view.directory)
 
 
 def places_of(plan: Plan, edits: RootEdits) -> tuple[list[str], list[str]]:

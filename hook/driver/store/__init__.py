@@ -5,7 +5,8 @@
     <store>/<version>/views/<capabilities>/    the same layout, with the soname links
 
 Without a store, the same tree lies in the run directory with empty files, and the real ones are
-mounted on them. A warm start only reads the `manifest`; `build` writes.
+mounted on them. With no run directory either, the host has no tree, and each container gets one
+of its own. A warm start only reads the `manifest`; `build` writes.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ def find(config: Config, version: str, read_only: bool) -> DriverFiles | None:
 
 def with_view(config: Config, found: DriverFiles, capabilities: Sequence[str]) -> DriverFiles:
     """The files, once the directory for these capabilities is made or mended."""
-    if manifest.is_whole(found.view(capabilities)):
+    if not found.home or manifest.is_whole(found.view(capabilities)):
         return found
     from hook.driver.store import build
 

@@ -59,7 +59,7 @@ def restock(
         except TimeoutError as error:
             raise UnavailableError(f"{error.filename}: {error.strerror}") from None
     unstored = preview(config, version)
-    return unstored and unstored.replace(home=unstored_home, is_stored=False)
+    return unstored and unstored.replace(home="", is_stored=False)
 
 
 def preview(config: Config, version: str) -> DriverFiles | None:
@@ -81,12 +81,15 @@ def build_view(config: Config, version: str, capabilities: Sequence[str]) -> Dri
     if driver_files:
         with suppress(OSError), _locked(os.path.dirname(driver_files.home), seconds=1):
             _make_view(driver_files, capabilities)
+        has_no_place = paths.is_rootless() and not paths.writable(paths.run_dir())
+        if has_no_place and all(os.path.exists(file.source) for file in driver_files.files):
+            return driver_files.replace(home="", is_stored=False)
     if not driver_files or not manifest.is_whole(driver_files.view(capabilities)):
         driver_files = restock(config, version, capabilities, force=True)
     if driver_files is None:
         raise UnavailableError(f"the files of driver {version} have just gone", "try again")
     view = driver_files.view(capabilities)
-    if not manifest.is_whole(view):
+    if view.directory and not manifest.is_whole(view):
         raise UnavailableError(
             f"cannot prepare {view.directory}", "make it writable, or set XDG_RUNTIME_DIR"
         )

@@ -47,7 +47,7 @@ class DriverFiles(Record):
     # The highest version that libcuda supports, or "".
     cuda: str
     files: Sequence[DriverFile]
-    # The directory with the manifest.
+    # The directory with the manifest, or "" where this process can write none.
     home: str
     # False where there is no store, and the files are mounted one by one.
     is_stored: bool
@@ -66,12 +66,14 @@ class DriverFiles(Record):
             if (not file.capabilities or not wanted.isdisjoint(file.capabilities))
             and ("compat32" in wanted or not file.path.startswith("lib32/"))
         )
-        return View(f"{self.home}/views/{'+'.join(capabilities) or 'none'}", chosen, self.is_stored)
+        directory = self.home and f"{self.home}/views/{'+'.join(capabilities) or 'none'}"
+        return View(directory, chosen, self.is_stored)
 
 
 class View(Record):
     """The directory that a container gets."""
 
+    # "" where the host has none. It is then made in the container, as a tmpfs.
     directory: str
     files: Sequence[DriverFile]
     is_stored: bool
