@@ -7,7 +7,9 @@ from tests.lab.toolchain import conda_env
 
 @part("lxc", needs=["patchelf"])
 def lxc(directory):
-    debian.unpack_programs(directory, "bookworm", ["lxc", "liblxc1", "liblxc-common"])
+    # Apart, so that only the library's dependencies come, and not those of LXC's networking.
+    debian.unpack(directory, "bookworm", ["lxc", "liblxc-common"])
+    debian.unpack_programs(directory, "bookworm", ["liblxc1"])
 
 
 @part("apptainer")
