@@ -4,6 +4,7 @@ import ctypes
 import re
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypedDict
 
 # Here, and not in the child, which may have given up the right to read it.
@@ -56,6 +57,8 @@ class GpuInfo(TypedDict, total=False):
     migs: list[MigInfo]
     # How many active links lead to each peer, by its PCI address or "switch".
     nvlinks: dict[str, int]
+    # Those that were not corrected, since the last reset.
+    ecc_errors: int | None
 
 
 def cuda_version(library: str) -> str:
@@ -104,10 +107,11 @@ def _describe(handle: Any, gpu: GpuInfo) -> None:
     mig_mode = _optional(pynvml.nvmlDeviceGetMigMode, handle)
     gpu["mig_mode"] = None if mig_mode is None else bool(mig_mode[0])
     gpu["migs"] = _mig_devices(handle) if gpu["mig_mode"] else []
-    try:
+    gpu["nvlinks"], gpu["ecc_errors"] = {}, None
+    with suppress(pynvml.NVMLError):  # A GPU is of use without either.
         gpu["nvlinks"] = _nvlinks(handle)
-    except pynvml.NVMLError:
-        gpu["nvlinks"] = {}  # They only guide a choice among GPUs.
+        kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        gpu["ecc_errors"] = pynvml.nvmlDeviceGetTotalEccErrors(handle, *kind)
     if recovery := _recovery(handle):
         gpu["fault"], gpu["is_lost"] = f"needs {recovery} (NVML)", False
 

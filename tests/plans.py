@@ -135,7 +135,7 @@ def ask(way, gpus="1", capabilities="", require="", imex="", env=(), **options):
 
 
 def request_of(asked, setting="", specs=()):
-    config = Config(**layers.merge({"c": setting.encode()}, "c", ""))
+    config = Config("c", **layers.merge({"c": setting.encode()}, "c", ""))
     return cdi_names.resolve(builder.build(asked, config), specs)
 
 

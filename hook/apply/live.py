@@ -218,8 +218,10 @@ def _require_findable(
     if index not in skipped or not (name := main_library(plan)):
         return
     for directory in (edits.default_directories[0], *plan.library_path):
-        with root_writer.Outcome().attempt(directory), image.open_anywhere(f"{directory}/{name}"):
-            return
+        path = f"{directory}/{name}"
+        with root_writer.Outcome().attempt(path), image.open_anywhere(path) as found:
+            if os.fstat(found).st_size:
+                return
     raise ContainerError(
         f"programs could not find {name}: neither {index} nor {edits.default_directories[0]} "
         f"can be written ({skipped[index].strerror})",

@@ -16,6 +16,8 @@ from hook.engines.daemons import Process
 from hook.engines.disk import Link
 from hook.engines.view import View
 
+_MODES = (".cdi", ".legacy")
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -80,6 +82,9 @@ def choose(engine: Engine, options: Options, runtime: str) -> Choice:
         targets[link] = wraps
     name = own.NVIDIAS_SHIM if options.by_nvidias_name else own.SHIM
     shim = _direct_path(engine, options, caller)
+    if present.endswith(_MODES) and programs.has_shim_name(present):
+        # That name forces a mode, without which containers could get more.
+        shim = own.program(name := os.path.basename(present))
     if targets or (options.by_nvidias_name and os.path.basename(shim) != name):
         shim = f"{directory}/{name}"
         targets[shim] = options.shim

@@ -57,6 +57,7 @@ def make_plan(request: Request, driver: Driver, host: Host, spec: Spec | None = 
         request.program_path,
         request.library_path,
         [*request.notices, *warnings, *nodes.missing_features(request, driver.devices), *of_groups],
+        named_manifests=request.named_manifests,
         volumes=[place for _, place in spec.mounts() if place.isprintable()] if spec else (),
     )
     return shim.with_access_in_spec(plan, host, spec) if spec and request.way == SHIM else plan

@@ -12,7 +12,11 @@ if TYPE_CHECKING:
 
     from hook.driver.store.manifest import DriverFile
 
-_TOPS = ("/etc", "/etc/xdg", "/usr/local/share", "/usr/share")
+# Where each loader looks. The others look in /etc and /usr/share.
+_TOPS = {
+    "vulkan": ("/etc", "/etc/xdg", "/usr/local/share", "/usr/share"),
+    "OpenCL": ("/etc",),
+}
 _ENDINGS = (".json", ".icd", ".conf")
 _NOISE = ("x86_64", "aarch64", "64")
 
@@ -23,7 +27,7 @@ def is_manifest(file: DriverFile) -> bool:
 
 def directories(file: DriverFile) -> list[str]:
     below = file.path.removeprefix("share").rpartition("/")[0]
-    return [top + below for top in _TOPS]
+    return [top + below for top in _TOPS.get(below.split("/")[1], ("/etc", "/usr/share"))]
 
 
 def copies(file: DriverFile, listings: Mapping[str, Sequence[str]]) -> list[str]:
@@ -35,6 +39,12 @@ def copies(file: DriverFile, listings: Mapping[str, Sequence[str]]) -> list[str]
         for name in listings.get(directory, ())
         if _meaning(name) == ours
     ]
+
+
+def among(file: DriverFile, paths: Sequence[str]) -> list[str]:
+    """Those of the paths that a container's variables name which are meant for this file."""
+    ours = _meaning(file.path.rpartition("/")[2])
+    return [path for path in paths if _meaning(path.rpartition("/")[2]) == ours]
 
 
 def identity(file: DriverFile) -> tuple[str, str]:

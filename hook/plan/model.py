@@ -115,6 +115,8 @@ class Plan(Record):
     root: RootEdits | None = None
     # Where the spec has mounts.
     volumes: Sequence[str] = ()
+    # The files that the container's variables tell Vulkan and EGL to read.
+    named_manifests: Sequence[str] = ()
 
 
 def plan_from(fields: Any) -> Plan:

@@ -20,9 +20,8 @@ def _near_miss(name: str, inventory: Inventory) -> str:
         return all(one.lower() == "all" or inventory.look_up([one]) for one in names)
 
     bare = name.strip("\"'[]() ")
-    if found := re.fullmatch(r"(?:devices?|gpus?)=(.*)", bare, re.IGNORECASE):
-        value = found[1].strip("\"'")
-        return f"that is how --gpus takes it, so here write only {value}"
+    if re.fullmatch(r"(?:devices?|gpus?)=.*", bare, re.IGNORECASE):
+        return f"that is how --gpus takes it, so here leave out {bare.partition('=')[0]}="
     if bare.startswith("count="):
         return "that is how --gpus takes it, so here list the GPUs, as in 0,1"
     if bare != name and exist(bare):

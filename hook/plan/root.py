@@ -31,7 +31,12 @@ PROFILE = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"
 USUAL_LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
 # The header of an ELF file for no machine, which the loader and ldconfig pass over in silence.
 _NO_LIBRARY = "\x7fELF\2\1\1".ljust(20, "\0") + "\1".ljust(44, "\0")
-_NO_PROGRAM = '#!/bin/sh\necho "$0: this container has no GPU" >&2\nexit 127\n'
+_NO_PROGRAM = """#!/bin/sh
+later=$(PATH=${PATH#*/usr/bin:}; command -v "${0##*/}")
+[ -z "$later" ] || [ "$later" -ef "$0" ] || exec "$later" "$@"
+echo "$0: this container has no GPU" >&2
+exit 127
+"""
 _ON_A_VOLUME = Occupant(FILE)
 _CONSUMER_BRANDS = ("geforce", "titan", "nvs")
 _MUSL = Notice(
@@ -151,7 +156,9 @@ def _other_links(plan: Plan, layout: Layout, driver_dir: str) -> Iterator[Link]:
             own = [one for one, occupant in copies.items() if not is_litter(occupant)]
             # A volume's comes first, and a file before a link, which may lead to it.
             own.sort(key=lambda one: (not _is_on(plan.volumes, one), bool(copies[one].target)))
-            paths = own[:1] or paths
+            # A loader that is told its files searches no directory, and so finds nothing twice.
+            named = manifests.among(file, plan.named_manifests)
+            paths = [*dict.fromkeys([*paths, *own, *named])] if named else own[:1] or paths
             yield from (Link(one, "", os.devnull) for one in copies if one not in paths)
         yield from (Link(path, _inside(driver_dir, file), file.source) for path in paths)
         if file.interpreter not in ("", *USUAL_LOADERS):

@@ -73,6 +73,7 @@ def build(asked: Asked, config: Config) -> Request:
         is_lenient,
         asked.way == SHIM and mode != "legacy",
         cdi_names,
+        named_manifests=asked.named_manifests[:MAX_SEARCH_DIRECTORIES],
     )
 
 

@@ -17,6 +17,7 @@ FEATURES = ("gds", "mofed", "gdrcopy", "nvswitch")
 # In the spec that `gpuhook cdi generate` writes, the last argument of the hook.
 INJECT_VERB = "inject"
 _TRUE = ("1", "t", "T", "true", "TRUE", "True")
+_MANIFEST_VARIABLES = ("VK_DRIVER_FILES", "VK_ICD_FILENAMES", "__EGL_VENDOR_LIBRARY_FILENAMES")
 _MIG_VARIABLES = {"config": "NVIDIA_MIG_CONFIG_DEVICES", "monitor": "NVIDIA_MIG_MONITOR_DEVICES"}
 
 
@@ -68,6 +69,7 @@ def needs_of_image(spec: Spec, env: Mapping[str, str], way: str) -> Asked:
         on_unavailable=env.get("GPUHOOK_ON_UNAVAILABLE", "").strip().lower(),
         program_path=_directories(env.get("PATH", "")),
         library_path=_directories(env.get("LD_LIBRARY_PATH", "").replace(";", ":")),
+        named_manifests=_directories(":".join(env.get(name, "") for name in _MANIFEST_VARIABLES)),
     )
 
 

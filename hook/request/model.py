@@ -65,6 +65,7 @@ class Asked(Record):
     program_path: Sequence[str] = ()
     library_path: Sequence[str] = ()
     given_nodes: Mapping[str, Numbers] = {}
+    named_manifests: Sequence[str] = ()
 
 
 class CdiDevice(Record):
@@ -106,6 +107,8 @@ class Request(Record):
     # Qualified names. `cdi_names.resolve` moves each to `devices` or to `cdi_devices`.
     cdi_names: Sequence[str] = ()
     cdi_devices: Sequence[CdiDevice] = ()
+    # The files that the container's variables tell Vulkan and EGL to read.
+    named_manifests: Sequence[str] = ()
 
     def needs_driver(self) -> bool:
         return bool(self.devices) or not self.cdi_devices

@@ -53,6 +53,7 @@ class Gpu:
     nvlinks: dict = field(default_factory=dict)
     # What NVML says that it needs: 1 is a reset, and 2 a reboot.
     recovery_action: int = 0
+    ecc_errors: int = 0
 
     @property
     def node(self):

@@ -70,7 +70,8 @@ class Nvml:
             major, minor = gpu.capability
             lines.append(
                 f"gpu {gpu.uuid} {gpu.minor} {gpu.bus_id} {gpu.brand} {major} {minor}"
-                f" {gpu.persistent:d} {gpu.lost:d} {mode} {gpu.recovery_action} {gpu.name}\n"
+                f" {gpu.persistent:d} {gpu.lost:d} {mode} {gpu.recovery_action}"
+                f" {gpu.ecc_errors} {gpu.name}\n"
             )
             lines += [
                 f"mig {mig.uuid} {mig.index} {mig.gpu_instance} {mig.compute_instance}"

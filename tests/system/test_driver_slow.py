@@ -194,6 +194,7 @@ def log_xid(kernel_log, gpu, xid, detail="pid=1"):
         (79, lambda host: host.lose(2)),
         (119, lambda host: host.nvml.hang()),
         (120, lambda host: host.nvml.fail(nvml.VERSION_MISMATCH)),
+        (95, lambda host: (setattr(host.gpus[2], "ecc_errors", 1), host.publish())),
         (154, lambda host: (setattr(host.gpus[2], "recovery_action", 1), host.publish())),
     ],
 )
@@ -215,7 +216,7 @@ def test_watch_knows_of_an_xid_within_a_round(host, containers, gpuhook, kernel_
     assert containers.report(gpus=mig.uuid).allowed_caps == set(mig.caps)
     assert "2" not in published()
 
-    host.gpus[2].lost, host.gpus[2].recovery_action = False, 0
+    host.gpus[2].lost, host.gpus[2].recovery_action, host.gpus[2].ecc_errors = False, 0, 0
     host.publish()
     host.nvml.heal()
     await_quiet()

@@ -120,10 +120,40 @@ def test_refresh_mends_a_damaged_copy_and_doctor_notices(host, gpuhook):
     assert {path.read_bytes() for path in home.glob(f"**/{name}")} == {sound}
 
     host.install("535")
-    checked(gpuhook("refresh"))
     damage(home / "files" / name)
     assert "is left out" in checked(gpuhook("refresh")).stdout
     assert not list(home.glob(f"**/{name}"))
+
+
+def overwrite(home, name, data):
+    for path in list(home.glob(f"**/{name}")):
+        status = path.stat()
+        write(path, data)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def test_a_damaged_store_that_is_read_only_is_done_without(host, containers, gpuhook):
+    containers.report(gpus="0")
+    libcuda = host.driver.find("libcuda.so.5")
+    overwrite(STORE / host.version, libcuda.name, bytes(libcuda.stat().st_size))
+    remount(host, STORE, system.MS_RDONLY)
+    checked(gpuhook("refresh"))
+    assert_has_cuda(containers.make(gpus="0"))
+
+
+@pytest.mark.parametrize("how", ["cut short", "unloadable"])
+def test_an_only_copy_that_cannot_load_is_not_given(host, containers, how):
+    containers.report(gpus="0")
+    libcuda, home = host.driver.find("libcuda.so.5"), STORE / host.version
+    data = libcuda.read_bytes()
+    host.install("535")
+    # The second has the type of an object file.
+    overwrite(
+        home, libcuda.name, data[:9999] if how == "cut short" else data[:16] + b"\1" + data[17:]
+    )
+    assert "libcuda.so.550" in refusal(containers.make(gpus="0"))
+    assert "is damaged, and is left out" in warnings()[-1]
+    assert not list(home.glob(f"views/**/{libcuda.name}"))
 
 
 @pytest.mark.parametrize("written", [0, 40, 100_000])

@@ -72,6 +72,8 @@ def test_nvidias_toolkit_can_start_the_root_afterwards(host, gpu):
     plain = on_the_root_of(container, Containers(host).make()).start()
     assert "No such file" in plain.report()["cuda"]["error"]
     assert plain.exec("nvidia-smi").returncode == 127
+    put(container, "/opt/nvidia-smi", "#!/bin/sh\necho own\n", 0o755)
+    assert output(plain, "PATH=/usr/bin:/opt nvidia-smi") == "own\n"
     plain.delete()
     system.remove(inside(container, DRIVER_DIR))
     assert "nvidia-smi" in libnvidia_container.refusals(container.rootfs, host.driver)
@@ -121,6 +123,25 @@ def test_an_images_own_manifests_neither_hide_ours_nor_double_it(host, gpu):
         assert (mesa, "libGLX_nvidia" in vulkan, "libEGL_nvidia" in egl) == ("mesa", True, True)
         container.delete()
     assert [path.read_text() for path in own] == ["old"] * 3
+
+
+@both_ways
+def test_a_manifest_is_wherever_a_loader_or_a_variable_looks(host, gpu):
+    host.install(extras=["graphics"])
+    container = gpu.make(env={**EVERY_CAPABILITY, "VK_DRIVER_FILES": f"/etc/{ICD}"})
+    unread = [
+        "/usr/local/share/glvnd/egl_vendor.d/10_nvidia.json",
+        "/usr/share/OpenCL/vendors/nvidia.icd",
+    ]
+    for path in (f"/usr/share/{ICD}", *unread):
+        put(container, path, "old")
+    ours = [
+        f"/etc/{ICD}",
+        f"/usr/share/{ICD}",
+        unread[0].replace("/local", ""),
+        "/etc/OpenCL/vendors/nvidia.icd",
+    ]
+    output(container, "; ".join(f"grep -q 'lib.*nvidia' {path}" for path in ours))
 
 
 @both_ways

@@ -300,3 +300,14 @@ def test_nvidias_names_report_the_interfaces_version_first(host, gpuhook, progra
         gpuhook("--version", program=program, env={"PATH": str(host.scratch)})
     ).stdout.splitlines()
     assert lines[0].split()[-1] == "1.20.0" and f"gpuhook: {__version__}" in lines
+
+
+@pytest.mark.parametrize("mode", ["cdi", "legacy"])
+def test_install_keeps_the_mode_that_the_engines_entry_forces(host, gpuhook, mode):
+    entry = {"path": f"/usr/bin/nvidia-container-runtime.{mode}"}
+    path = write(host.scratch / "daemon.json", json.dumps({"runtimes": {"nvidia": entry}}))
+    flags = ("--engine=docker", f"--engine-config={path}", "--no-links", "--no-units")
+    for _ in range(2):
+        checked(gpuhook("install", *flags))
+        written = json.loads(path.read_text())["runtimes"]["nvidia"]["path"]
+        assert written == str(product_program(f"nvidia-container-runtime.{mode}"))

@@ -245,8 +245,8 @@ def test_every_refusal_over_a_requirement_names_the_way_out(way, condition):
 @pytest.mark.parametrize(
     ("typed", "advice"),
     [
-        ("device=0", "write only 0"),
-        ('"device=2,3"', "write only 2"),
+        ("device=0", "leave out device="),
+        ('"device=2,3"', "leave out device="),
         ("count=2", "list the GPUs"),
         ("'all'", "write all, with no quotes"),
         ("0 2", "as in 0,2"),

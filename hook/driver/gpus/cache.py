@@ -13,6 +13,7 @@ from hook.driver.gpus.inventory import NVML, PROCFS, Gpu, Inventory, gpu_from
 from hook.record import plain
 
 FORMAT = 5
+_ECC_XIDS = (95, 140)
 
 
 def read(migs: bool = True) -> Inventory | None:
@@ -71,6 +72,11 @@ def keep(found: Inventory) -> None:
             withheld=sorted({*found.withheld, *earlier.withheld}),
             logged_until=earlier.logged_until,
         )
+    elif earlier:
+        struck = {gpu.bus_id: gpu for gpu in earlier.gpus if gpu.xid in _ECC_XIDS}
+        found = found.replace(
+            gpus=[_until_reset(gpu, struck.get(gpu.bus_id)) for gpu in found.gpus]
+        )
     write(found)
     if found.source == NVML:
         files.remove(f"{paths.run_dir()}/{_file_name(PROCFS, suffix(found))}")
@@ -87,6 +93,13 @@ def write(found: Inventory) -> None:
 def checksum(fields: object) -> int:
     """Catches a damaged cache that still parses. Importing zlib would cost more than it does."""
     return int.from_bytes(repr(fields).encode(), "little") % (2**61 - 1)
+
+
+def _until_reset(gpu: Gpu, struck: Gpu | None) -> Gpu:
+    """A GPU with bad memory still answers NVML. A reset shows in that it clears the count."""
+    if not struck or gpu.fault or gpu.ecc_errors == 0:
+        return gpu
+    return gpu.replace(fault=struck.fault, xid=struck.xid)
 
 
 def _merged(gpu: Gpu, before: Gpu, has_same_partitions: bool) -> Gpu:

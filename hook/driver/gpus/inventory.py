@@ -66,8 +66,10 @@ class Gpu(Record):
     fault: str = ""
     # Whether the fault is that it is gone.
     is_lost: bool = False
-    # The Xid that the fault is known by, until NVML has spoken.
+    # The Xid that the fault is known by, where NVML does not confirm it.
     xid: int | None = None
+    # Those that were not corrected, since the last reset.
+    ecc_errors: int | None = None
     # How many active links lead to each peer, by its PCI address or "switch".
     nvlinks: Mapping[str, int] = {}
 

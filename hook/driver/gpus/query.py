@@ -132,7 +132,7 @@ def _start_nvml(
             raise ChildProcessError("the surveyors leave no answer")
         note_progress(lock)
         survey.detach(
-            lambda fd: survey.of_nvml(config, driver_files, lambda: note_progress(fd)), lock
+            lambda fd: survey.of_nvml(config, driver_files, fd, lambda: note_progress(fd)), lock
         )
     return True
 

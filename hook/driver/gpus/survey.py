@@ -148,12 +148,15 @@ def detach(work: Callable[[int], None], lock: int) -> None:
         os.waitpid(child, 0)
 
 
-def of_nvml(config: Config, driver_files: DriverFiles, on_progress: Callable[[], None]) -> None:
+def of_nvml(
+    config: Config, driver_files: DriverFiles, lock: int, on_progress: Callable[[], None]
+) -> None:
     gate.expect_no_longer()
     deadline = max(config.nvml_give_up_seconds, config.nvml_deadline_seconds)
     if found := ask(config, driver_files, deadline, deadline + 60, on_progress):
         keep(found, config)
         if found.source == inventory.NVML:
+            os.close(lock)  # The refresh may need a survey of its own, if the module has changed.
             _publish_pending_spec()
 
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 from hook import files, jsonio, log, paths
 from hook.config import Config
-from hook.driver.store import firmware, manifest, prune
+from hook.driver.store import firmware, manifest, prune, verify
 from hook.driver.store.manifest import DriverFile, DriverFiles
 from hook.driver.store.search import Search
 from hook.errors import UnavailableError, describe
@@ -21,6 +21,8 @@ from hook.record import plain
 _DRAFT = ".incoming"
 # Then a start does without the store. Filling one by copying takes a few seconds.
 _LOCK_SECONDS = 10
+# In the words of the loader, which has no codes for them.
+_SIGNS_OF_DAMAGE = ("ELF", "ET_DYN", "file too short", "Segmentation fault", "Bus error")
 
 
 def restock(
@@ -69,14 +71,10 @@ def preview(config: Config, version: str) -> DriverFiles | None:
         return None
     stored_home, unstored_home = manifest.homes(config, version)
     home = stored_home or unstored_home
-    return found.replace(cuda=_cuda_version(found), home=home, is_stored=bool(stored_home))
+    return _with_cuda(found).replace(home=home, is_stored=bool(stored_home))
 
 
 def build_view(config: Config, version: str, capabilities: Sequence[str]) -> DriverFiles:
-    # An earlier start may have had to do without the store.
-    unstored = manifest.read_current(config, version, only=manifest.homes(config, version)[1])
-    if unstored and manifest.is_whole(unstored.view(capabilities)):
-        return unstored
     driver_files = manifest.read_current(config, version)
     if driver_files:
         with suppress(OSError), _locked(os.path.dirname(driver_files.home), seconds=1):
@@ -98,16 +96,13 @@ def build_view(config: Config, version: str, capabilities: Sequence[str]) -> Dri
 
 def mend(config: Config, found: DriverFiles) -> tuple[DriverFiles, list[str]]:
     """Read every file, and bring in again those that are damaged. Also returns what was done."""
-    from hook.driver.store import verify
-
     found = restock(config, found.version, force=True) or found
     notes = []
     for file in [file for file, is_sound in verify.examine(found) if not is_sound]:
         outcome = "is left out" if verify.is_only_copy(file) else "has been copied again"
         with suppress(OSError), _locked(config.store):
-            for path in glob.glob(f"{glob.escape(found.home)}/views/*/{glob.escape(file.path)}"):
-                os.unlink(path)
             os.unlink(file.source)
+            _take_out_of_views(found.home, file.path)
             notes.append(f"{file.path} was damaged in the store, and {outcome}")
             log.event("warning", "store", notes[-1])
     if notes and not (mended := restock(config, found.version, force=True)):
@@ -117,6 +112,13 @@ def mend(config: Config, found: DriverFiles) -> tuple[DriverFiles, list[str]]:
         if found.is_stored:
             verify.record(found)
     return found, notes
+
+
+def _take_out_of_views(home: str, path: str) -> bool:
+    copies = glob.glob(f"{glob.escape(home)}/views/*/{glob.escape(path)}")
+    for copy in copies:
+        os.unlink(copy)
+    return bool(copies)
 
 
 def tidy(config: Config, loaded: str) -> list[str]:
@@ -202,9 +204,15 @@ def _stock(
     for source in filter(None, map(driver_files.source_of, (manifest.NVML, "libcuda"))):
         if not manifest.can_load(source):
             raise UnavailableError(f"{source} is on a noexec mount", "mount that with exec")
-    driver_files = driver_files.replace(
-        cuda=_cuda_version(driver_files), home=home, is_stored=is_stored
-    )
+    driver_files = _with_cuda(driver_files).replace(home=home, is_stored=is_stored)
+    earlier = files.read_document(f"{home}/{manifest.MANIFEST}", manifest.FORMAT) or {}
+    for path in {row[0] for row in earlier.get("files", ())} - {
+        one.path for one in driver_files.files
+    }:
+        if _take_out_of_views(home, path) and is_stored:
+            log.warning(
+                "store", f"{path} is damaged, and is left out; reinstall {version}, or reboot"
+            )
     if not paths.is_rootless():
         firmware.provide(driver_files)
         linked = f"{firmware.UPDATES}/nvidia/{version}"
@@ -233,16 +241,19 @@ def _stock(
     return driver_files
 
 
-def _cuda_version(driver_files: DriverFiles) -> str:
+def _with_cuda(driver_files: DriverFiles) -> DriverFiles:
+    """With the version that libcuda tells, or without a libcuda that is too damaged to load."""
     if not (libcuda := driver_files.source_of("libcuda")):
-        return ""
+        return driver_files
     import ctypes_nvml
 
     try:
-        return ctypes_nvml.cuda_version(libcuda)
+        return driver_files.replace(cuda=ctypes_nvml.cuda_version(libcuda))
     except ctypes_nvml.NvmlError as error:
         log.warning("fallback", f"{libcuda} did not tell its CUDA version: {error}")
-        return ""
+        if not any(word in str(error) for word in _SIGNS_OF_DAMAGE):
+            return driver_files
+    return driver_files.replace(files=[one for one in driver_files.files if one.source != libcuda])
 
 
 def _retain(driver_files: Sequence[DriverFile], home: str) -> list[DriverFile]:
@@ -255,7 +266,7 @@ def _retain(driver_files: Sequence[DriverFile], home: str) -> list[DriverFile]:
             if not os.path.lexists(target):
                 added.append(target)
             if not _is_same(file.source, target):
-                files.remove(f"{home}/{manifest.CHECKSUMS}")
+                files.remove(f"{home}/{verify.CHECKSUMS}")
                 # An installer may write over an unversioned file in place, through a hard link.
                 _bring(file.source, target, home, may_link=os.path.basename(home) in file.path)
             kept.append(file.replace(source=target, size=os.stat(target).st_size))

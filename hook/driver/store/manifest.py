@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-# Of the files that only the store still has. An older gpuhook passes over a name with a dot.
-CHECKSUMS = ".checksums.json"
 NVML = "libnvidia-ml"
 OPERATOR_ROOT = "/run/nvidia/driver"
 
@@ -103,9 +101,10 @@ def search_settings(config: Config) -> list[str]:
     return [config.root, config.ldcache, config.store]
 
 
-def read_current(config: Config, version: str, only: str = "") -> DriverFiles | None:
+def read_current(config: Config, version: str) -> DriverFiles | None:
     """What a manifest says, provided that nothing it was made from has changed."""
-    for home in filter(None, [only] if only else homes(config, version)):
+    # One without the store is there only for as long as the store has been found unfit.
+    for home in filter(None, homes(config, version)[::-1]):
         document = files.read_document(f"{home}/{MANIFEST}", FORMAT)
         try:
             if (

@@ -6,8 +6,10 @@ import zlib
 from collections.abc import Iterator
 
 from hook import files, jsonio
-from hook.driver.store.manifest import CHECKSUMS, DriverFile, DriverFiles
+from hook.driver.store.manifest import DriverFile, DriverFiles
 
+# For when only the store has a file. An older gpuhook passes over a name with a dot.
+CHECKSUMS = ".checksums.json"
 _FORMAT = 1
 
 
@@ -21,20 +23,19 @@ def examine(driver_files: DriverFiles) -> Iterator[tuple[DriverFile, bool]]:
                     file.origin, file.source, shallow=False
                 )
             else:
-                is_sound = file.path not in recorded or recorded[file.path] == _checksum(file)
+                is_sound = file.path not in recorded or recorded[file.path][1] == _checksum(file)
         except OSError:
             is_sound = False
         yield file, is_sound
 
 
 def record(driver_files: DriverFiles) -> None:
-    """For files that are known to be sound, and can no longer be compared with the host's."""
-    recorded = _recorded(driver_files)
-    sums = {
-        file.path: recorded.get(file.path) or _checksum(file)
-        for file in driver_files.files
-        if is_only_copy(file)
-    }
+    """Of files that are known to be sound. One that the host has replaced is read again."""
+    recorded, sums = _recorded(driver_files), {}
+    for file in driver_files.files:
+        changed, known = os.stat(file.source).st_mtime_ns, recorded.get(file.path)
+        is_same = known and (known[0] == changed or is_only_copy(file))
+        sums[file.path] = known if is_same else [changed, _checksum(file)]
     if sums != recorded:
         document = jsonio.dumps({"format": _FORMAT, "files": sums})
         files.write_atomic(f"{driver_files.home}/{CHECKSUMS}", document)
@@ -44,7 +45,8 @@ def is_only_copy(file: DriverFile) -> bool:
     return os.path.realpath(file.origin) == os.path.realpath(file.source)
 
 
-def _recorded(driver_files: DriverFiles) -> dict[str, int]:
+def _recorded(driver_files: DriverFiles) -> dict[str, list[int]]:
+    """By path, the file's time and its checksum."""
     document = files.read_document(f"{driver_files.home}/{CHECKSUMS}", _FORMAT) or {}
     return document["files"] if isinstance(document.get("files"), dict) else {}
 

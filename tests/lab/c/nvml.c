@@ -24,7 +24,7 @@ enum { MAX_DEVICES = 1024, MAX_FAULTS = 16, MIG_SLOTS = 7, LINKS = 18, MIG_UNSUP
 typedef struct device {
     struct device *parent; /* Of a MIG device. */
     unsigned index, minor, domain, bus, brand, persistent, lost, gpu_instance, compute_instance;
-    unsigned profile, recovery_action, link_count;
+    unsigned profile, recovery_action, ecc_errors, link_count;
     char peers[LINKS][16];
     int capability_major, capability_minor, mig_mode;
     char uuid[96], name[96];
@@ -113,9 +113,10 @@ static void read_devices(void) {
     device_count = gpu_count = 0;
     while (file && device_count < MAX_DEVICES && fgets(line, sizeof line, file)) {
         device d = {0};
-        if (sscanf(line, "gpu %95s %u %x:%x:00.0 %u %d %d %u %u %d %u %95[^\n]", d.uuid, &d.minor,
+        if (sscanf(line, "gpu %95s %u %x:%x:00.0 %u %d %d %u %u %d %u %u %95[^\n]", d.uuid, &d.minor,
                    &d.domain, &d.bus, &d.brand, &d.capability_major, &d.capability_minor,
-                   &d.persistent, &d.lost, &d.mig_mode, &d.recovery_action, d.name) == 12) {
+                   &d.persistent, &d.lost, &d.mig_mode, &d.recovery_action, &d.ecc_errors,
+                   d.name) == 13) {
             hidden_migs = 0;
             if ((is_hidden = is_denied("/dev/nvidia%u", d.minor, R_OK | W_OK))) continue;
             d.index = gpu_count++;
@@ -387,5 +388,11 @@ int nvmlDeviceGetFieldValues(device *d, int count, field_value *fields) {
         f->type = 1;
         f->value = f->status ? 1 : d->recovery_action;
     }
+    return SUCCESS;
+}
+
+int nvmlDeviceGetTotalEccErrors(device *d, int kind, int counter, unsigned long long *count) {
+    ENTER_GPU(d);
+    *count = kind == 1 && counter == 0 ? d->ecc_errors : 7; /* Corrected and old ones abound. */
     return SUCCESS;
 }
