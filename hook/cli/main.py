@@ -7,11 +7,22 @@ import click
 
 from hook import __version__
 from hook.cli import commands
+from hook.cli.help import Group
 from hook.cli.running import run
 
+_TASKS = {
+    "Set up a host": ("install", "uninstall", "refresh", "config", "cdi"),
+    "Look at the GPUs and the driver": ("info", "list", "driver"),
+    "Work with containers": ("ps", "explain", "attach", "detach"),
+    "Find and mend faults": ("doctor", "check", "repair", "watch", "report"),
+    "For runtimes, scripts and Kubernetes": ("prestart", "configure", "node", "device-plugin"),
+}
 
-class LazyGroup(click.Group):
+
+class LazyGroup(Group):
     """Imports only the command that is run."""
+
+    tasks = _TASKS
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         modules = pkgutil.iter_modules(commands.__path__)

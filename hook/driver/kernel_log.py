@@ -18,7 +18,7 @@ INIT_FAILED, NO_FIRMWARE = -1, -2
 FELL_OFF_THE_BUS, RECOVERY_NEEDED = 79, 154
 PROGRAM_FAULTS = (13, 31, 43, 45)
 # After one of these the GPU does not work until it is reset.
-FATAL = (48, 79, 95, 119, 120, 140, 143)
+FATAL = (79, 95, 119, 120, 140, 143)
 MEANINGS = {
     INIT_FAILED: "RmInitAdapter failed",
     NO_FIRMWARE: "RmInitAdapter failed, since the kernel found no GSP firmware",
@@ -67,6 +67,10 @@ def parse(text: str) -> list[Complaint]:
 
 
 def read() -> list[Complaint]:
+    return parse(read_text())
+
+
+def read_text() -> str:
     data = bytearray()
     with files.Descriptor(os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)) as fd:
         while len(data) < _SIZE_LIMIT:
@@ -78,7 +82,7 @@ def read() -> list[Complaint]:
             except BlockingIOError:
                 break
             data += record
-    return parse(data.decode(errors="replace"))
+    return data.decode(errors="replace")
 
 
 def since(seconds: float) -> list[Complaint]:
