@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from ctypes_nvml import PROCESS_NAME as NVML_PROCESS
 from hook import files
 from hook.driver import kernel
-from hook.linux import processes
+from hook.linux import open_devices, processes
+from hook.linux.open_devices import Device
 from hook.record import Record
-from hook.upgrade import open_devices, owners
-from hook.upgrade.open_devices import Device
+from hook.upgrade import owners
 
 DRM_MODULE = "nvidia_drm"
 _GPU_MAJOR = 195

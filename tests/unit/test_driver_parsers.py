@@ -15,8 +15,8 @@ from hook.doctor import containers
 from hook.driver import kernel, kernel_log
 from hook.driver.gpus import cache, procfs
 from hook.driver.gpus.inventory import Gpu
-from hook.linux import processes
-from hook.upgrade import open_devices, owners
+from hook.linux import open_devices, processes
+from hook.upgrade import owners
 from hook.upgrade.owners import Owner
 from tests import damage
 from tests.lab.base import CHECKOUT, sh
