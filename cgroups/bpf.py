@@ -56,11 +56,11 @@ def _call(command: str, attr: Any) -> int:
     return result
 
 
-def load(code: bytes) -> Handle:
+def load(code: bytes, name: str = NAME) -> Handle:
     instructions, licence = ffi.from_buffer(code), ffi.new("char[]", b"Apache")
     count = len(code) // INSTRUCTION_SIZE
     attr = ffi.new("struct prog_load *", (_PROG_TYPE_CGROUP_DEVICE, count, instructions, licence))
-    attr.prog_name = NAME.encode()
+    attr.prog_name = name.encode()
     try:
         return Handle(_call("PROG_LOAD", attr))
     except CgroupError as error:

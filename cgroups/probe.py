@@ -3,11 +3,11 @@
 import errno
 import os
 import stat
-import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from cgroups import bpf
+from cgroups._native import ffi, lib
 from cgroups.location import Cgroup
 from cgroups.rules import CgroupError, Rule
 
@@ -54,27 +54,37 @@ def _remove_abandoned(mount: str) -> None:
 
 
 def _denied_inside(directory: str, rules: Sequence[Rule]) -> list[Rule]:
-    with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir="/dev") as nodes:
-        for number, rule in enumerate(rules):
-            _make_node(f"{nodes}/{number}", rule)
-        members = os.open(f"{directory}/cgroup.procs", os.O_WRONLY)
+    with bpf.Handle(os.open(f"{directory}/cgroup.procs", os.O_WRONLY)) as members:
         reader, writer = os.pipe()
         child = os.fork()
         if child == 0:
+            code = errno.EIO
             try:
-                os.write(members, b"0")
-                verdicts = (_may_use(f"{nodes}/{number}", one) for number, one in enumerate(rules))
-                os.write(writer, bytes(verdicts))
+                with open(writer, "wb") as pipe:
+                    pipe.write(_try_as_member(members, rules))
+                code = 0
+            except OSError as error:
+                code = error.errno or code
             finally:
-                os._exit(0)
-        os.close(members)
-        os.close(writer)
-        with open(reader, "rb") as pipe:
-            answers = pipe.read()
-        os.waitpid(child, 0)
-    if len(answers) != len(rules):
-        raise CgroupError(errno.EIO, "cannot join this cgroup to test it", directory)
+                os._exit(code)
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        answers = pipe.read()
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if code or len(answers) != len(rules):
+        code = code if code > 0 else errno.EIO
+        raise CgroupError(code, f"cannot test this cgroup: {os.strerror(code)}", directory)
     return [rule for rule, allowed in zip(rules, answers, strict=True) if not allowed]
+
+
+def _try_as_member(members: int, rules: Sequence[Rule]) -> bytes:
+    # Not in /dev: a runtime that is copying its nodes fails when one goes away.
+    if lib.enter_hidden_tmpfs():
+        raise OSError(ffi.errno, os.strerror(ffi.errno))
+    for number, rule in enumerate(rules):
+        _make_node(str(number), rule)
+    os.write(members, b"0")
+    return bytes(_may_use(str(number), rule) for number, rule in enumerate(rules))
 
 
 def _make_node(path: str, rule: Rule) -> None:

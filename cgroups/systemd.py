@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import errno
+import os
+import stat
 import time
 
 from cgroups import dbus
@@ -24,6 +26,18 @@ _TIMEOUT_SECONDS = 30
 def device_path(rule: Rule) -> str:
     """systemd 240 and later read the numbers from this path. Older ones need it to exist."""
     return f"/dev/{'char' if rule.kind == 'c' else 'block'}/{rule.major}:{rule.minor}"
+
+
+def _by_number(path: str) -> str:
+    """An entry of DeviceAllow may name any node of the host's."""
+    if not path.startswith("/") or path.startswith(("/dev/char/", "/dev/block/")):
+        return path
+    try:
+        status = os.stat(path)
+    except OSError:
+        return path
+    kind = "char" if stat.S_ISCHR(status.st_mode) else "block"
+    return f"/dev/{kind}/{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}"
 
 
 class Scope:
@@ -56,9 +70,26 @@ class Scope:
     def allow(self, rules: Sequence[Rule]) -> None:
         # An empty list would clear DeviceAllow; any other is appended.
         if entries := [(device_path(rule), rule.access) for rule in self.missing(rules)]:
-            change = [("DeviceAllow", ("a(ss)", entries))]
-            manager = f"{_SERVICE}.Manager"
-            self._call(_MANAGER, manager, "SetUnitProperties", "sba(sv)", self._unit, True, change)
+            self._set(("DeviceAllow", ("a(ss)", entries)))
+
+    def withdraw(self, rules: Sequence[Rule]) -> None:
+        gone = {device_path(rule): rule.access for rule in rules}
+        left = [
+            (path, "".join(one for one in access if one not in gone.get(_by_number(path), "")))
+            for path, access in self._allowed
+        ]
+        if left == self._allowed:
+            return
+        kept = [(path, access) for path, access in left if access]
+        # In one call, so that systemd never applies the empty list.
+        changes: list[Any] = [("DeviceAllow", ("a(ss)", [])), ("DeviceAllow", ("a(ss)", kept))]
+        if not kept and self._property("DevicePolicy") == "auto":
+            changes.append(("DevicePolicy", ("s", "closed")))  # Or nothing would be filtered.
+        self._set(*changes)
+
+    def _set(self, *changes: Any) -> None:
+        manager = f"{_SERVICE}.Manager"
+        self._call(_MANAGER, manager, "SetUnitProperties", "sba(sv)", self._unit, True, changes)
 
     def _property(self, name: str) -> Any:
         label = "".join(

@@ -27,6 +27,16 @@ def allow(cgroup: Cgroup, rules: Sequence[Rule]) -> None:
             os.close(fd)
 
 
+def withdraw(cgroup: Cgroup, rules: Sequence[Rule]) -> None:
+    """The kernel takes them from every child too."""
+    fd = os.open(f"{cgroup.levels()[0]}/devices.deny", os.O_WRONLY)
+    try:
+        for rule in rules:
+            os.write(fd, str(rule).encode())
+    finally:
+        os.close(fd)
+
+
 def _write(fd: int, rule: Rule, directory: str) -> None:
     try:
         # The kernel takes one rule from each write, and drops the rest.

@@ -1,7 +1,7 @@
 """Device rules on cgroup v2.
 
 Any attached filter can veto, so adding one grants nothing: each is replaced by a copy that
-asks our rules first.
+asks our rules first. Taking a device away is the reverse: one more filter, which vetoes it.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from cgroups.location import Cgroup
 
 _SYSTEMD_PROGRAM = "sd_devices"
+_VETO_PROGRAM = "gpuhook_veto"
 _CRUN_PINS = "/sys/fs/bpf/crun"
 _ATTEMPTS = 20
 
@@ -36,6 +37,27 @@ def allow(cgroup: Cgroup, rules: Sequence[Rule], policy: Sequence[Rule] | None) 
                         raise CgroupError(error.errno, error.strerror, directory) from None
 
 
+def veto(cgroup: Cgroup, rules: Sequence[Rule]) -> None:
+    """Have our own filter deny these devices and no others. With none, it goes."""
+    with bpf.open_cgroup(cgroup.path) as fd:
+        ids, flags = bpf.attached(fd)
+        if rules and ids and not flags & bpf.ALLOW_MULTI:
+            raise CgroupError(errno.EPERM, "its device filter admits no second one", cgroup.path)
+        if rules:
+            denials = [Rule(one.kind, one.major, one.minor, one.access, False) for one in rules]
+            code = ebpf.from_policy([Rule("a", None, None, "rwm"), *denials])
+            with bpf.load(code, _VETO_PROGRAM) as new:
+                bpf.attach(fd, new)
+        for program_id in ids:
+            try:
+                with bpf.open_program(program_id) as old:
+                    if bpf.identify(old)[1] == _VETO_PROGRAM:
+                        bpf.detach(fd, old)
+            except CgroupError as error:
+                if error.errno != errno.ENOENT:  # It was swapped meanwhile.
+                    raise
+
+
 def _extend_filters(
     cgroup: Cgroup, fd: int, rules: Sequence[Rule], policy: Sequence[Rule] | None
 ) -> None:
@@ -43,6 +65,8 @@ def _extend_filters(
     for program_id in ids:
         with bpf.open_program(program_id) as old:
             name = bpf.identify(old)[1]
+            if name == _VETO_PROGRAM:
+                continue
             if cgroup.unit and name == _SYSTEMD_PROGRAM:
                 continue  # systemd builds it from DeviceAllow.
             pin = _pin_of(cgroup.unit, program_id)

@@ -17,6 +17,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from hook.apply.grant import Grant
     from hook.config import Config
     from hook.driver.facts import Driver
     from hook.oci import Spec
@@ -55,16 +56,18 @@ def serve(asked: Asked, container: Container, config: Config) -> Plan | None:
         _warn(untouched.notices)
         return None
     _warn(plan.notices if plan else request.notices)
-    if plan:
-        from hook.driver import nodes
+    if spec and request.way == SHIM and request.cdi_devices:
+        _add_cdi_devices(request, container, spec)
+    if not plan:
+        return None
+    from hook.apply import grant
+    from hook.driver import nodes
 
-        plan = plan.replace(nodes=nodes.create_missing(plan.nodes, config))
+    plan = plan.replace(nodes=nodes.create_missing(plan.nodes, config))
+    given = grant.of(plan, request, f"/proc/{container.pid or 'self'}/root{rootfs}")
     if spec and request.way == SHIM:
-        if request.cdi_devices:
-            _add_cdi_devices(request, container, spec)
-        return plan and _apply_to_spec(plan, container, spec, rootfs)
-    if plan:
-        _apply_live(plan, container, rootfs)
+        return _apply_to_spec(plan, given, container, spec, rootfs)
+    _apply_live(plan, given, container, rootfs)
     return plan
 
 
@@ -81,13 +84,14 @@ def request_of(asked: Asked, config: Config, read_only: bool = False) -> Request
 
 def finish(container: Container, spec: Spec, config: Config) -> None:
     """Do what the shim had to leave for a hook."""
-    from hook.apply import access
+    from hook.apply import access, grant
     from hook.plan.model import ACCESS, FILES, plan_from
 
     steps, record = spec.items(f"{oci.SHIM_FIELD}.pending", str), spec.get(oci.SHIM_FIELD, dict)
+    given = grant.decode(record) or grant.Grant()
     if FILES not in steps:
         if ACCESS in steps:
-            access.grant(container.pid, access.decode(record), config.guard_cgroup, spec)
+            access.grant(container.pid, given, config.guard_cgroup, spec)
         return
     if "plan" in record:
         plan = plan_from(record["plan"])
@@ -95,16 +99,23 @@ def finish(container: Container, spec: Spec, config: Config) -> None:
         from hook.request import environment
 
         plan = decide(request_of(environment.read(spec, SHIM), config), container, config)
-    _apply_live(plan.replace(live_steps=steps), container, spec.rootfs())
+        given = given.replace(nodes=plan.nodes)
+    _apply_live(plan.replace(live_steps=steps), given, container, spec.rootfs())
 
 
-def decide(request: Request, container: Container, config: Config, read_only: bool = False) -> Plan:
+def decide(
+    request: Request,
+    container: Container,
+    config: Config,
+    read_only: bool = False,
+    may_wake: bool = True,
+) -> Plan:
     """The plan, once the driver is there and the store is ready. `read_only` sees to neither."""
     from hook.driver import ready_driver, store
     from hook.driver.gpus.inventory import Need
     from hook.plan import make_plan
 
-    need = Need(request.devices, any(map(devices.is_mig, request.devices)))
+    need = Need(request.devices, any(map(devices.is_mig, request.devices)), may_wake=may_wake)
     try:
         driver = ready_driver(config, request.needed, need, read_only)
         if not read_only:
@@ -170,20 +181,20 @@ def _host(container: Container) -> Host:
 
 
 def _add_cdi_devices(request: Request, container: Container, spec: Spec) -> None:
-    from hook.apply import access, cdi_devices, spec_record
+    from hook.apply import cdi_devices, grant, spec_record
     from hook.driver import nodes
 
     added, granted = cdi_devices.edits(request.cdi_devices, spec)
     if container.uses_systemd:
         nodes.link_by_number(granted)
-    spec_record.add(spec, added, container.id, access.encode(granted))
+    spec_record.add(spec, added, container.id, grant.Grant(granted))
     if "mounts" in added:
         cdi_devices.sort_mounts(spec)
 
 
-def _apply_to_spec(plan: Plan, container: Container, spec: Spec, rootfs: str) -> Plan:
-    from hook.apply import access, spec_record
+def _apply_to_spec(plan: Plan, given: Grant, container: Container, spec: Spec, rootfs: str) -> Plan:
     from hook.apply import spec as spec_applier
+    from hook.apply import spec_record
     from hook.plan.model import FILES
 
     fitted = with_files_in_spec(plan, container, spec, rootfs)
@@ -192,18 +203,18 @@ def _apply_to_spec(plan: Plan, container: Container, spec: Spec, rootfs: str) ->
     _warn(plan.root.notices if plan.root else ())
     left = {"plan": plain(plan.replace(notices=()))} if FILES in plan.live_steps else {}
     added = spec_applier.edits(plan, spec, rootfs)
-    spec_record.add(spec, added, container.id, access.encode(plan.nodes), plan.live_steps, **left)
+    spec_record.add(spec, added, container.id, given, plan.live_steps, **left)
     return plan
 
 
-def _apply_live(plan: Plan, container: Container, rootfs: str) -> None:
+def _apply_live(plan: Plan, given: Grant, container: Container, rootfs: str) -> None:
     from hook.apply import access, live
     from hook.plan.model import ACCESS
 
     spec = container.spec
     live.apply_files(plan, container.pid, rootfs, spec.get("linux.mountLabel", str) if spec else "")
     if ACCESS in plan.live_steps:
-        access.grant(container.pid, plan.nodes, "guard" not in plan.without, spec)
+        access.grant(container.pid, given, "guard" not in plan.without, spec)
 
 
 def _warn(notices: Sequence[Notice]) -> None:

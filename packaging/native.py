@@ -17,7 +17,11 @@ linux = module(
     "hook.linux._native",
     """
     int mount(const char *, const char *, const char *, unsigned long, const char *);
+    int umount2(const char *, int);
     int setns(int, int);
+    int unshare(int);
+    int copy_tree(int, unsigned flags);
+    int place_tree(int, int, unsigned flags);
     int set_file_owner(unsigned, unsigned);
     int open_resolved(int, const char *, uint64_t flags, uint64_t resolve);
     """,
@@ -34,6 +38,19 @@ linux = module(
     #ifndef SYS_openat2
     #define SYS_openat2 437
     #endif
+
+    #ifndef SYS_open_tree
+    #define SYS_open_tree 428
+    #define SYS_move_mount 429
+    #endif
+
+    static int copy_tree(int top, unsigned flags) {
+        return syscall(SYS_open_tree, top, "", flags);
+    }
+
+    static int place_tree(int tree, int target, unsigned flags) {
+        return syscall(SYS_move_mount, tree, "", target, "", flags);
+    }
 
     static int open_resolved(int dir, const char *path, uint64_t flags, uint64_t resolve) {
         struct { uint64_t flags, mode, resolve; } how = {flags, 0, resolve};
@@ -90,9 +107,11 @@ BPF_STRUCTS = """
 
 cgroups = module(
     "cgroups._native",
-    BPF_STRUCTS + "int bpf(int, void *, unsigned);",
+    BPF_STRUCTS + "int bpf(int, void *, unsigned); int enter_hidden_tmpfs(void);",
     """
+    #include <sched.h>
     #include <stdint.h>
+    #include <sys/mount.h>
     #include <sys/syscall.h>
     #include <unistd.h>
 
@@ -100,6 +119,25 @@ cgroups = module(
 
     static int bpf(int command, void *attr, unsigned size) {
         return syscall(SYS_bpf, command, attr, size);
+    }
+
+    #ifndef SYS_fsopen
+    #define SYS_fsopen 430
+    #define SYS_fsconfig 431
+    #define SYS_fsmount 432
+    #endif
+
+    /* Change directory to a tmpfs that nobody else sees, and that ends with this process. */
+    static int enter_hidden_tmpfs(void) {
+        const int create = 6;
+        int context = syscall(SYS_fsopen, "tmpfs", 0);
+        if (context >= 0 && syscall(SYS_fsconfig, context, create, NULL, NULL, 0) == 0) {
+            int root = syscall(SYS_fsmount, context, 0, 0);
+            if (root >= 0) return fchdir(root);
+        }
+        /* Before Linux 5.2. /proc is sure to be a mount, as a chroot's root is not. */
+        if (unshare(CLONE_NEWNS) || mount(NULL, "/proc", NULL, MS_PRIVATE, NULL)) return -1;
+        return mount("tmpfs", "/proc", "tmpfs", 0, NULL) ? -1 : chdir("/proc");
     }
     """
     + BPF_STRUCTS,

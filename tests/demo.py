@@ -58,7 +58,7 @@ def make_bundle(bundle, gpus, wanted, env):
         os.mknod(rootfs / f"probe/nvidia{gpu['minor']}", 0o20666, os.makedev(195, gpu["minor"]))
     config = spec.default_spec(
         rootfs,
-        args=["probe", "report"],
+        args=["sleep", "600"],
         env={"NVIDIA_VISIBLE_DEVICES": str(wanted["index"])},
         user=(0, 0),
         privileged=False,
@@ -90,20 +90,61 @@ def demonstrate(scratch, store):
     wanted = gpus[min(1, len(gpus) - 1)]
     make_bundle(scratch / "bundle", gpus, wanted, env)
 
-    print(f"$ runc run demo    # with NVIDIA_VISIBLE_DEVICES={wanted['index']}")
     runc = parts.path("runc") / "bin/runc"
-    report = json.loads(checked(run(runc, "run", "--bundle", scratch / "bundle", "demo")).stdout)
-    print(f"Nodes in the container: {' '.join(sorted(report['nodes']))}")
-    opened = [gpu for gpu in gpus if f"nvidia{gpu['minor']}" in report["allowed"]]
-    for gpu in gpus:
-        verdict = "allowed" if gpu in opened else "denied"
-        print(f"  open GPU {gpu['index']} (minor {gpu['minor']}): {verdict}")
-    cuda = report["cuda"]
-    print(f"libcuda: {cuda.get('file') or cuda['error']}")
-    print(f"cuDriverGetVersion: {cuda.get('version')}")
-    if opened != [wanted] or not cuda.get("version"):
-        raise LabError("the container did not get exactly what it asked for")
-    print(f"\nThe container has GPU {wanted['index']} and no other, and loads NVIDIA's libcuda.")
+    print(f"$ runc run --detach demo    # with NVIDIA_VISIBLE_DEVICES={wanted['index']}")
+    # The container keeps these, so pipes would never close.
+    with (scratch / "output").open("w") as output:
+        command = ("run", "--detach", "--bundle", scratch / "bundle", "demo")
+        started = run(runc, *command, stdout=output, stderr=output)
+    try:
+        started.stderr = (scratch / "output").read_text()
+        checked(started)
+        tour(runc, env, gpus, wanted)
+    finally:
+        run(runc, "delete", "--force", "demo")
+
+
+def tour(runc, env, gpus, wanted):
+    def look(*expected):
+        report = json.loads(sh(runc, "exec", "demo", "probe", "report"))
+        opened = [gpu for gpu in gpus if f"nvidia{gpu['minor']}" in report["allowed"]]
+        for verdict, them in ("allowed", opened), ("denied", [g for g in gpus if g not in opened]):
+            print(f"  {verdict} GPUs: {' '.join(str(gpu['index']) for gpu in them) or 'none'}")
+        if opened != [gpu for gpu in gpus if gpu in expected] or not report["cuda"].get("version"):
+            raise LabError(f"the container does not have exactly what it was given: {report}")
+        return report
+
+    def gpuhook(*args):
+        print(f"\n$ gpuhook {' '.join(args)}\n{sh(GPUHOOK, *args, env=env)}", end="")
+
+    report = look(wanted)
+    print(f"  nodes: {' '.join(sorted(report['nodes']))}")
+    print(f"  libcuda: {report['cuda']['file']}")
+    print(f"  cuDriverGetVersion: {report['cuda']['version']}")
+
+    # A host need not give the container's cgroup a CPU controller.
+    controllers = Path("/sys/fs/cgroup/cgroup.controllers")
+    has_cpu = not controllers.exists() or "cpu" in controllers.read_text().split()
+    flags = ("--cpu-share", "512") if has_cpu else ()
+    print(f"\n$ runc update {' '.join((*flags, 'demo'))}")
+    sh(runc, "update", *flags, "demo")
+    look(wanted)
+
+    if second := next((gpu for gpu in gpus if gpu != wanted), None):
+        gpuhook("attach", "demo", "--device", str(second["index"]))
+        look(wanted, second)
+        ending = f"and was given GPU {second['index']} while it ran"
+    else:
+        gpuhook("detach", "demo", "--device", str(wanted["index"]))
+        look()
+        gpuhook("attach", "demo", "--device", str(wanted["index"]))
+        look(wanted)
+        ending = "and gave it up and got it back while it ran"
+    gpuhook("ps", "demo")
+    print(
+        f"\nThe container loads NVIDIA's libcuda. It kept GPU {wanted['index']} through an update,"
+    )
+    print(f"{ending}.")
 
 
 def main(args):

@@ -1,28 +1,22 @@
-"""Letting a container open its devices, and noting what was granted for `check` and `repair`.
-
-The note is an attribute of the cgroup: the container cannot forge it, and it goes when that does.
-"""
+"""Letting a container open its devices."""
 
 from __future__ import annotations
 
-import os
-
 import cgroups
-from hook import files, jsonio, log
+from hook import files, log
+from hook.apply import grant as grants
 from hook.driver import nodes as host_nodes
-from hook.driver.nodes import Node
 from hook.errors import ContainerError, describe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
     from typing import Any
 
+    from hook.apply.grant import Grant
+    from hook.driver.nodes import Node
     from hook.oci import Spec
 
 ACCESS = "rw"
-FORMAT = 1
-_ATTRIBUTE = "trusted.gpuhook.grant"
 
 
 def rule_for(node: Node) -> cgroups.Rule:
@@ -35,48 +29,32 @@ def subgroup(spec: Spec | None) -> str:
     return name or "container"
 
 
-def grant(pid: int, nodes: Sequence[Node], guard: bool, spec: Spec | None) -> None:
+def grant(pid: int, given: Grant, guard: bool, spec: Spec | None) -> None:
+    """Add to what a container has that is being started."""
     if spec and files.read_text(f"/proc/{pid}/cgroup") == files.read_text("/proc/self/cgroup"):
         return  # The runtime manages no cgroups, and this one is its caller's.
     try:
-        grant_to(cgroups.locate(pid, subgroup(spec)), nodes, guard, spec)
+        cgroup = cgroups.locate(pid, subgroup(spec))
+        if cgroup.unit:
+            host_nodes.link_by_number(given.nodes)
+        cgroups.allow(cgroup, [*map(rule_for, given.nodes)], policy=policy_of(spec), guard=guard)
     except OSError as error:
         raise ContainerError(f"cannot allow the devices in the cgroup: {describe(error)}") from None
-
-
-def grant_to(cgroup: cgroups.Cgroup, nodes: Sequence[Node], guard: bool, spec: Spec | None) -> None:
-    if cgroup.unit:
-        host_nodes.link_by_number(nodes)
-    rules = [rule_for(node) for node in nodes]
-    cgroups.allow(cgroup, rules, policy=policy_of(spec), guard=guard)
-    known = {node.path: node for node in (*noted(cgroup), *nodes)}
-    note = {"format": FORMAT, "nodes": encode(list(known.values()))}
+    if earlier := grants.read(cgroup.path):
+        nodes = {node.path: node for node in (*earlier.nodes, *given.nodes)}
+        given = given.replace(nodes=[*nodes.values()], devices={**earlier.devices, **given.devices})
     try:
-        os.setxattr(cgroup.path, _ATTRIBUTE, jsonio.dumps(note))
+        grants.write(cgroup.path, given)
     except OSError as error:
         log.event("info", "start", f"the grant could not be noted: {describe(error)}")
 
 
-def noted(cgroup: cgroups.Cgroup) -> list[Node]:
-    try:
-        return decode(jsonio.loads(os.getxattr(cgroup.path, _ATTRIBUTE)))
-    except (OSError, ValueError):
-        return []
-
-
-def encode(nodes: Sequence[Node]) -> list[list[object]]:
-    return [[node.path, node.major, node.minor] for node in nodes]
-
-
-def decode(note: Any) -> list[Node]:
-    """The nodes in a cgroup's note, or in the shim's record."""
-    try:
-        rows = note["nodes"] if note["format"] == FORMAT else []
-        return [
-            Node(str(path), int(major), int(minor), source=str(path)) for path, major, minor in rows
-        ]
-    except (LookupError, TypeError, ValueError):
-        return []
+def enforce(cgroup: cgroups.Cgroup, given: Grant, guard: bool, spec: Spec | None) -> None:
+    """Make the rules of a running container say what its grant does."""
+    if cgroup.unit:
+        host_nodes.link_by_number(given.held())
+    allowed, withheld = [*map(rule_for, given.held())], [*map(rule_for, given.revoked)]
+    cgroups.set_grant(cgroup, allowed, withheld, policy=policy_of(spec), guard=guard)
 
 
 def policy_of(spec: Spec | None) -> list[cgroups.Rule] | None:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
     from typing import Any
 
+    from hook.apply.grant import Grant
     from hook.oci import Spec
 
 FORMAT = 1
@@ -23,7 +24,7 @@ def add(
     spec: Spec,
     edits: Mapping[str, Sequence[Any]],
     container_id: str,
-    nodes: Sequence[object],
+    given: Grant,
     pending: Sequence[str] = (),
     **more: object,
 ) -> None:
@@ -31,7 +32,8 @@ def add(
     # With the id, since a bundle can be used again while this container runs.
     fresh = {"format": FORMAT, "id": container_id, "added": {}, "nodes": []}
     record = spec.document.setdefault(SHIM_FIELD, fresh)
-    record.update(nodes=[*record["nodes"], *nodes], pending=pending, **more)
+    fields = given.encode()
+    record.update(fields, nodes=[*record["nodes"], *fields["nodes"]], pending=pending, **more)
     for field, items in edits.items():
         existing = spec.get(field, list)
         parent = spec.document

@@ -1,14 +1,15 @@
-"""What `check` and `repair` share."""
+"""What the commands on running containers share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import click
 
 from hook.cli.running import settings
 from hook.config import Config
-from hook.containers import health
+from hook.containers import attachment, discovery, facts, health
+from hook.containers.discovery import Container
 from hook.containers.health import Health
-from hook.errors import InputError, quote
+from hook.containers.judgement import Problem
 
 ids_argument = click.argument("ids", metavar="[CONTAINER]...", nargs=-1)
 roots_option = click.option(
@@ -24,36 +25,61 @@ roots_option = click.option(
 def examine(
     ids: Sequence[str], roots: Sequence[str], read_only: bool = False
 ) -> tuple[Config, list[Health]]:
-    """All running GPU containers, or those with these ids or unique beginnings of ids."""
+    """All running GPU containers, or those with these names or ids."""
     config = settings(read_only)
     everyone = health.examine(config, roots, read_only)
-    chosen = {}
-    for wanted in ids:
-        exact = [one for one in everyone if one.container.id == wanted]
-        matches = exact or [one for one in everyone if one.container.id.startswith(wanted)]
-        if len(matches) != 1 and not exact:
-            count = "several" if matches else "no"
-            raise InputError(
-                f"{quote(wanted)} matches {count} running GPU containers", "see `gpuhook check`"
-            )
-        chosen.update({one.container.cgroup.path: one for one in matches})
-    return config, list(chosen.values()) if ids else everyone
+    # A host with no GPU container is spared the question.
+    if everyone and (inventory := facts.renew(config, read_only)):
+        now = facts.gather(config, inventory)
+        everyone = [health.rejudged(one, now) for one in everyone]
+    containers = [one.container for one in everyone]
+    chosen = {
+        container.cgroup.path
+        for wanted in ids
+        for container in discovery.matching(wanted, containers, "GPU ")
+    }
+    return config, [one for one in everyone if not ids or one.container.cgroup.path in chosen]
 
 
-def as_document(one: Health) -> dict[str, object]:
-    container = one.container
+def identity(container: Container) -> dict[str, object]:
     return {
         "id": container.id,
         "name": container.name,
         "pid": container.pid,
         "cgroup": container.cgroup.path,
+    }
+
+
+def as_document(one: Health) -> dict[str, object]:
+    return {
+        **identity(one.container),
         "status": one.status,
+        "gpus": gpus(one.grant.devices, one.facts),
+        "driver": one.seen.version,
+        "capabilities": one.grant.capabilities,
         "granted": [node.path for node in one.granted],
         "denied": [node.path for node in one.denied],
+        "problems": [*map(problem_document, one.problems)],
+        "old_libraries": [vars(process) for process in one.seen.with_old_libraries],
         "problem": one.problem,
     }
 
 
-def title(one: Health) -> str:
-    container = one.container
-    return f"{container.id} ({container.name})" if container.name else container.id
+def problem_document(problem: Problem) -> dict[str, object]:
+    return {
+        "kind": problem.kind,
+        "message": problem.message,
+        "remedy": problem.remedy,
+        "repairable": problem.is_repairable,
+    }
+
+
+def gpus(devices: Mapping[str, int], known: facts.Facts) -> list[dict[str, object]]:
+    return [
+        {"index": None if label == name else label, "uuid": name}
+        for label, name in attachment.labelled(devices, known)
+    ]
+
+
+def short_id(container: Container) -> str:
+    return container.id[:12] if len(container.id) == 64 else container.id

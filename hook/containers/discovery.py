@@ -4,12 +4,14 @@ import glob
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import cgroups
 from hook import files, jsonio, oci
-from hook.apply import access
-from hook.errors import GpuhookError
+from hook.apply import access, grant
+from hook.containers import names
+from hook.errors import GpuhookError, InputError, quote
 from hook.linux.processes import start_time
 from hook.oci import Spec
 
@@ -20,14 +22,6 @@ RUNTIME_ROOTS = (
     "/run/containerd/runc/*",
     "/run/docker/runtime-*/*",
     "/run/snap.docker/runtime-*/*",
-)
-_KUBERNETES_NAMES = (
-    (
-        "io.kubernetes.cri.sandbox-namespace",
-        "io.kubernetes.cri.sandbox-name",
-        "io.kubernetes.cri.container-name",
-    ),
-    ("io.kubernetes.pod.namespace", "io.kubernetes.pod.name", "io.kubernetes.container.name"),
 )
 
 
@@ -42,15 +36,29 @@ class Container:
     # used again since, so they come from the runtime's state.
     devices: Sequence[dict[str, Any]] = ()
     rules: Sequence[dict[str, Any]] = ()
+    # Its root, as the runtime saw the path.
+    rootfs: str = ""
+
+    @cached_property
+    def naming(self) -> names.Naming:
+        return names.find(self.id, self.spec)
 
     @property
     def name(self) -> str:
-        """namespace/pod/container under Kubernetes, and otherwise ""."""
-        annotations = self.spec.document.get("annotations") if self.spec else None
-        for keys in _KUBERNETES_NAMES if isinstance(annotations, dict) else ():
-            if annotations and all(key in annotations for key in keys):
-                return "/".join(str(annotations[key]) for key in keys)
-        return ""
+        return self.naming.name
+
+    @property
+    def title(self) -> str:
+        return f"{self.id} ({self.name})" if self.name else self.id
+
+    def is_in_a_pod(self) -> bool:
+        return bool(self.naming.pod) or "/kubepods" in self.cgroup.path
+
+    def pids(self) -> list[int]:
+        return [*_processes(self.cgroup.path)]
+
+    def is_running(self) -> bool:
+        return os.path.isdir(self.cgroup.path) and start_time(self.pid) is not None
 
 
 def running(extra_roots: Sequence[str] = ()) -> list[Container]:
@@ -63,6 +71,32 @@ def running(extra_roots: Sequence[str] = ()) -> list[Container]:
     for container in _noted(top):
         found.setdefault(container.cgroup.path, container)
     return list(found.values())
+
+
+def matching(wanted: str, containers: Sequence[Container], kind: str = "") -> list[Container]:
+    """Those with this id, or else this name or pod, or else the one whose id begins so."""
+    found = (
+        [one for one in containers if one.id == wanted]
+        or [one for one in containers if wanted and one.name == wanted]
+        or [one for one in containers if wanted in one.naming.aliases]
+    )
+    begun = [one for one in containers if wanted and one.id.startswith(wanted)]
+    if not found and len(begun) != 1:
+        count = "several" if begun else "no"
+        raise InputError(
+            f"{quote(wanted)} matches {count} running {kind}containers",
+            f"see `gpuhook ps{'' if kind else ' --all'}`",
+        )
+    return found or begun
+
+
+def find(wanted: str, extra_roots: Sequence[str] = ()) -> Container:
+    """The one running container that a name or an id stands for."""
+    first, *others = matching(wanted, running(extra_roots))
+    if others:
+        titles = ", ".join(quote(one.title) for one in (first, *others[:2]))
+        raise InputError(f"{quote(wanted)} matches several containers: {titles}", "give its id")
+    return first
 
 
 def from_state(directory: str, top: cgroups.Cgroup) -> Container | None:
@@ -97,7 +131,8 @@ def _read_runc(directory: str, top: cgroups.Cgroup) -> tuple[Container, int]:
     cgroup = top.at(state["cgroup_paths"]["devices" if top.version == 1 else ""], "")
     devices, rules = as_in_spec(created["devices"]), as_in_spec(created["cgroups"].get("devices"))
     name, pid = os.path.basename(directory), state["init_process_pid"]
-    return Container(name, pid, cgroup, spec, devices, rules), state["init_process_start"]
+    container = Container(name, pid, cgroup, spec, devices, rules, created["rootfs"])
+    return container, state["init_process_start"]
 
 
 def _read_crun(directory: str, top: cgroups.Cgroup) -> tuple[Container, int]:
@@ -107,19 +142,19 @@ def _read_crun(directory: str, top: cgroups.Cgroup) -> tuple[Container, int]:
     cgroup = top.at(f"{top.mount}/{state['cgroup-path'].strip('/')}", access.subgroup(spec))
     devices, rules = spec.items("linux.devices", dict), spec.items("linux.resources.devices", dict)
     name = os.path.basename(directory)
-    return Container(name, state["pid"], cgroup, spec, devices, rules), state["process-start-time"]
+    rootfs = os.path.join(state["bundle"], state["rootfs"])
+    container = Container(name, state["pid"], cgroup, spec, devices, rules, rootfs)
+    return container, state["process-start-time"]
 
 
 def _noted(top: cgroups.Cgroup) -> Iterator[Container]:
     """Those of any other runtime or state directory, if the hook granted them something."""
     for path, _, _ in os.walk(top.mount):
         cgroup = top.at(path)
-        if access.noted(cgroup) and (pid := _first_process(path)):
+        if grant.read(path) and (pid := next(_processes(path), 0)):
             yield Container(cgroup.unit or os.path.basename(path), pid, cgroup)
 
 
-def _first_process(cgroup: str) -> int:
+def _processes(cgroup: str) -> Iterator[int]:
     for path, _, _ in os.walk(cgroup):
-        for pid in map(int, files.read_text(f"{path}/cgroup.procs").split()):
-            return pid
-    return 0
+        yield from filter(None, map(int, files.read_text(f"{path}/cgroup.procs").split()))

@@ -5,7 +5,8 @@ import stat
 
 import cgroups
 from hook import files, oci, start
-from hook.apply import access, spec_record
+from hook.apply import access, grant, spec_record
+from hook.apply.grant import Grant
 from hook.config import Config
 from hook.config.settings import CAPABILITIES
 from hook.containers.discovery import Container
@@ -17,19 +18,28 @@ from hook.request import builder, environment, flags
 from hook.request.model import HOOK, Asked, Untouched
 
 
-def granted(container: Container, config: Config, read_only: bool) -> list[Node]:
-    """Empty for a container with no GPU. Raises GpuhookError when there is no telling."""
-    nodes = by_gpuhook(container, config)
-    if not nodes and container.spec:
+def granted(container: Container, config: Config, read_only: bool) -> Grant | None:
+    """None for a container with no GPU. Raises GpuhookError when there is no telling."""
+    given = recorded(container, config)
+    if not given and container.spec:
         nodes = _from_hook(container, container.spec, config, read_only)
-    return list({node.path: node for node in (*nodes, *_from_device_list(container))}.values())
+        given = Grant(nodes) if nodes else None
+    known = given or Grant()
+    taken, revoked = {node.path for node in known.nodes}, grant.numbers(known.revoked)
+    listed = [
+        node
+        for node in _from_device_list(container)
+        if node.path not in taken and (node.major, node.minor) not in revoked
+    ]
+    return known.replace(nodes=[*known.nodes, *listed]) if listed else given
 
 
-def by_gpuhook(container: Container, config: Config) -> list[Node]:
+def recorded(container: Container, config: Config) -> Grant | None:
+    """The cgroup's record, or until there is one, the shim's."""
     record = container.spec.document.get(oci.SHIM_FIELD) if container.spec else None
     is_its_own = isinstance(record, dict) and record.get("id") == container.id
-    by_shim = access.decode(record) if is_its_own and not config.no_cgroups else []
-    return access.noted(container.cgroup) or by_shim
+    by_shim = grant.decode(record) if is_its_own and not config.no_cgroups else None
+    return grant.read(container.cgroup.path) or by_shim
 
 
 def _from_device_list(container: Container) -> list[Node]:
@@ -45,7 +55,8 @@ def _from_device_list(container: Container) -> list[Node]:
     if not any(node.path.startswith("/dev/nvidia") for node in nodes):
         return []
     policy = [access.parse_rule(rule) for rule in container.rules]
-    return [node for node in nodes if cgroups.permits(policy, access.rule_for(node))]
+    allowed = {*cgroups.permitted(policy, [*map(access.rule_for, nodes)])}
+    return [node for node in nodes if access.rule_for(node) in allowed]
 
 
 def _from_hook(container: Container, spec: Spec, config: Config, read_only: bool) -> list[Node]:

@@ -23,7 +23,6 @@ _CHECKS: dict[str, Check] = {
     "cgroup": setup.check_cgroup,
     "runtime": setup.check_runtime,
     "engines": setup.check_engines,
-    "containers": containers.check_access,
     "refusals": containers.check_refusals,
 }
 # Of the time that is left, so that checks which hang leave some for the others.
@@ -46,8 +45,15 @@ def examine(config_path: str, deadline: float) -> Iterator[Finding]:
     for name, check in _CHECKS.items():
         seconds = (end - time.monotonic()) * _SHARE
         yield from _isolated(name, partial(_only_looking, check, config), seconds)
+    access = partial(_only_looking, containers.check_access, config)
+    of_containers = _isolated("containers", access, (end - time.monotonic()) * _SHARE)
     seconds = (end - time.monotonic()) * _NVML_SHARE
-    yield from _isolated("nvml", partial(driver.check_nvml, config, seconds), seconds)
+    of_nvml = _isolated("nvml", partial(driver.check_nvml, config, seconds), seconds)
+    yield from of_nvml
+    if any(one.check == "gpus" for one in of_nvml) and of_nvml[0].status != PROBLEM:
+        # NVML's new answer may tell of a GPU that has failed, or is back.
+        of_containers = _isolated("containers", access, (end - time.monotonic()) * _SHARE)
+    yield from of_containers
     spec = partial(_only_looking, store.check_spec, config)
     yield from _isolated("cdi", spec, end - time.monotonic())
 

@@ -20,6 +20,8 @@ def check_access(config: Config) -> Iterator[Finding]:
     examined = health.examine(config, read_only=True)
     for state, status, what, remedy in (
         ("lost", PROBLEM, "lost access to their GPUs", "gpuhook repair"),
+        ("faulty", PROBLEM, "have a faulty GPU, or no driver", "gpuhook check"),
+        ("stale", PROBLEM, "have an outdated driver or device", "gpuhook repair"),
         ("unknown", WARNING, "could not be examined", "gpuhook check"),
     ):
         if them := [one.container for one in examined if one.status == state]:

@@ -74,13 +74,13 @@ def _amend(resources: dict[str, Any], call: Invocation, config: Config) -> bool:
     container = os.path.exists(f"{state}/status") and discovery.from_state(
         state, cgroups.hierarchy()
     )
-    if not container or not (granted := grants.by_gpuhook(container, config)):
+    if not container or not (given := grants.recorded(container, config)):
         return False
     cgroup = container.cgroup
-    grant = [access.spec_rule(node) for node in granted]
+    grant = {access.rule_for(node) for node in (*given.nodes, *given.revoked)}
 
     def beyond_grant(rules: list[Any]) -> list[Any]:
-        return [_normalised(rule) for rule in rules if rule not in grant]
+        return [one for one in map(_normalised, rules) if isinstance(one, dict) or one not in grant]
 
     unchanged = beyond_grant(sent) == beyond_grant([*container.rules])
     if unchanged and _DIVERGED not in os.listxattr(cgroup.path):
@@ -89,8 +89,17 @@ def _amend(resources: dict[str, Any], call: Invocation, config: Config) -> bool:
         return True
     os.setxattr(cgroup.path, _DIVERGED, b"1")
     if not oci.allows_everything(sent):
-        resources["devices"] = [*sent, *grant]
+        revoked = {(node.major, node.minor) for node in given.revoked}
+        resources["devices"] = [
+            *(one for one in sent if not _allows_one_of(_normalised(one), revoked)),
+            *map(access.spec_rule, given.held()),
+        ]
     return True
+
+
+def _allows_one_of(rule: Any, numbers: set[tuple[int, int]]) -> bool:
+    is_allowing = not isinstance(rule, dict) and rule.allow and rule.kind == "c"
+    return is_allowing and (rule.major, rule.minor) in numbers
 
 
 def _normalised(rule: dict[str, Any]) -> object:

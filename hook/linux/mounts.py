@@ -16,6 +16,7 @@ NO_EXEC = 8
 _REMOUNT = 32
 _BIND = 4096
 _RECURSIVE = 16384
+_PRIVATE = 1 << 18
 _SLAVE = 1 << 19
 
 
@@ -66,6 +67,16 @@ def new(filesystem: str, parent: int, name: str, flags: int, options: str) -> De
 
 def stop_propagation(mount_root: int) -> None:
     _mount("", mount_root, "", _SLAVE)
+
+
+def make_private(mount_root: int) -> None:
+    _mount("", mount_root, "", _PRIVATE | _RECURSIVE)
+
+
+def detach(mount_root: int) -> None:
+    """Unmount it, with all that is mounted in it."""
+    os.fchdir(descriptors.own_proc())
+    syscalls.unmount(f"fd/{mount_root}")
 
 
 def _entry(parent: int, name: str) -> Descriptor:

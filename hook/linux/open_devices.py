@@ -37,11 +37,14 @@ def parse_maps(text: str) -> dict[str, str]:
     return dict(found.values())
 
 
+def mapped_files(pid: int) -> dict[str, str]:
+    with open(f"/proc/{pid}/maps", errors="surrogateescape") as maps:
+        return parse_maps(maps.read())
+
+
 def mapped(pid: int) -> Iterator[Device]:
     """A mapping holds a device after its descriptor is closed."""
-    with open(f"/proc/{pid}/maps", errors="surrogateescape") as maps:
-        links = parse_maps(maps.read())
-    for link, path in links.items():
+    for link, path in mapped_files(pid).items():
         try:
             device = _character_device(f"/proc/{pid}/map_files/{link}")
         except PermissionError:  # These links need CAP_SYS_ADMIN.

@@ -16,7 +16,7 @@ class Outcome(Record):
     version: str = ""
     gpus: int = 0
     faulty_gpus: int = 0
-    # The ids of the containers whose access was given back, and of those still without it.
+    # The ids of the containers that were repaired, and of those whose GPUs still do not work.
     repaired: Sequence[str] = ()
     unrepaired: Sequence[str] = ()
     errors: Sequence[str] = ()

@@ -1,4 +1,4 @@
-"""One round: look at the driver, refresh what is made from it, and repair lost access."""
+"""One round: look at the driver, refresh what is made from it, and repair containers."""
 
 from hook.cdi.refresh import EVERYTHING, refresh
 from hook.config import Config
@@ -22,9 +22,11 @@ def run(config: Config, config_path: str) -> Outcome:
     repaired: list[str] = []
     unrepaired: list[str] = []
     for before in health.examine(passive):
-        after = health.repair(before, config) if before.denied else before
-        if before.denied:
-            (unrepaired if after.denied else repaired).append(before.container.id)
+        after = health.repair(before, passive)
+        if after.status not in ("ok", "unknown"):
+            unrepaired.append(before.container.id)
+        elif health.mended(before, after):
+            repaired.append(before.container.id)
         if after.problem:
             name = after.container.name or after.container.id
             errors.append(f"container {name} could not be repaired: {after.problem}")

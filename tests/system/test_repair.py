@@ -1,13 +1,18 @@
 """check finds the containers that lost a GPU, and repair gives back exactly what they had."""
 
+import errno
 import json
+import os
+import re
 from pathlib import Path
 
 import pytest
 
 import cgroups
 from cgroups import bpf, ebpf
-from tests.lab.base import checked, sh, write
+from tests.lab import parts, system
+from tests.lab.base import BUNDLE, checked, run, sh, wait_for, write
+from tests.lab.ways import DRIVER_DIR, LIB, output
 from tests.system import live_rule
 
 pytestmark = pytest.mark.labs("v1", "v2")
@@ -24,7 +29,10 @@ def revoke(container):
     policy = [cgroups.Rule("c", major, None, "rwm") for major in (1, 5, 136)]
     policy.append(cgroups.Rule("c", None, None, "m"))
     with bpf.open_cgroup(cgroup.path) as fd, bpf.load(ebpf.from_policy(policy)) as new:
-        (program_id,), flags = bpf.attached(fd)
+        (program_id, *others), flags = bpf.attached(fd)
+        for other in others:
+            with bpf.open_program(other) as program:
+                bpf.detach(fd, program)
         with bpf.open_program(program_id) as old:
             bpf.replace(fd, old, new, flags)
 
@@ -60,7 +68,7 @@ def test_check_then_repair(host, containers, gpuhook, via, runtime):
     containers.start(via=via, runtime=runtime)
     healthy = containers.start(gpus="1", via=via, runtime=runtime)
     hurt = containers.start(gpus="0,2", via=via, runtime=runtime)
-    had, pid, inits = hurt.report()["allowed"], hurt.pid, len(host.nvml.inits)
+    had, pid = hurt.report()["allowed"], hurt.pid
     assert statuses(gpuhook) == {healthy.id: "ok", hurt.id: "ok"}
 
     revoke(hurt)
@@ -76,7 +84,6 @@ def test_check_then_repair(host, containers, gpuhook, via, runtime):
     assert hurt.report()["allowed"] == had
     assert hurt.state()["pid"] == pid
     assert statuses(gpuhook) == {healthy.id: "ok", hurt.id: "ok"}
-    assert len(host.nvml.inits) == inits
 
 
 @pytest.mark.parametrize("how", ["hook", "cli", "spec"])
@@ -181,3 +188,131 @@ def test_a_bundle_that_was_used_again(containers, gpuhook, runtime):
     checked(gpuhook("repair"))
     own, other = (cgroups.Rule("c", 195, minor) for minor in (3, 4))
     assert cgroups.denied(cgroups.locate(first.pid), [own, other]) == [other]
+
+
+def kinds(gpuhook, container):
+    (found,) = json.loads(gpuhook("check", "--json", container.id).stdout)["containers"]
+    return found["status"], [problem["kind"] for problem in found["problems"]]
+
+
+def watch_once(gpuhook):
+    return json.loads(gpuhook("watch", "--once", "--json").stdout)
+
+
+@pytest.mark.labs("v1")
+@pytest.mark.parametrize("options", [{"via": "shim", "read_only": True}, {"userns": True}])
+def test_nodes_and_files_that_are_gone(host, containers, gpuhook, options):
+    container = containers.start(gpus="0", **options)
+    had = container.report()
+    if "userns" in options:
+        sh("nsenter", "-t", container.pid, "-m", "/bin/umount", "/dev/nvidia3")
+    else:
+        output(container, "rm /dev/nvidia3 /dev/nvidiactl; mknod /dev/nvidiactl c 1 3")
+    assert kinds(gpuhook, container) == ("lost", ["nodes"])
+    inits = len(host.nvml.inits)
+    assert watch_once(gpuhook)["repaired"] == [container.id]
+    assert (container.report(), len(host.nvml.inits)) == (had, inits)
+
+    system.remove("/var/lib/gpuhook/store")
+    assert container.report().cuda_version is None
+    assert kinds(gpuhook, container) == ("stale", ["driver-files"])
+    checked(gpuhook("repair"))
+    assert container.report() == had
+
+
+@pytest.mark.labs("v1")
+@pytest.mark.parts("driver-535")
+def test_a_new_driver_with_no_restart(host, containers, gpuhook):
+    host.install("535")
+    host.load("535")
+    old = host.version
+    everyone = [
+        containers.make(gpus="0"),
+        containers.make(gpus="0", via="shim", runtime="crun", read_only=True),
+        containers.make(gpus="0", userns=True),
+    ]
+    # The image's own copy is covered by a mount, which must follow.
+    write(everyone[1].rootfs / f"{LIB[1:]}/libcuda.so.1", "the image's own")
+    for container in everyone:
+        assert container.start().report().cuda_version == 12020
+    busy = everyone[0]
+    output(busy, "LD_PRELOAD=libcuda.so.1 probe watch /dev/null /dev/null >/dev/null 2>&1 &")
+    busy.counts()
+
+    host.unload()
+    assert kinds(gpuhook, busy) == ("faulty", ["no-driver"])
+    host.install("550")
+    host.load("550")
+    assert kinds(gpuhook, everyone[1]) == ("stale", ["old-driver"])
+    assert "would mount the loaded driver" in gpuhook("repair", "--dry-run").stdout
+    result = gpuhook("repair")
+    pid = re.search(r"libraries loaded in probe \(pid (\d+)\); restart", result.stdout)[1]
+    assert (result.returncode, result.stderr) == (1, "")
+    for container in everyone:
+        report = container.report()
+        assert (report.cuda_version, report.allowed_minors) == (12040, {3})
+        assert old not in Path(f"/proc/{container.pid}/mountinfo").read_text()
+        assert old not in output(container, f"ls {LIB}")
+        output(container, f"test -s {LIB}/libcuda.so.{host.version}; ! touch {DRIVER_DIR}/x")
+    os.kill(int(pid), 9)
+    wait_for(lambda: gpuhook("check").returncode == 0, "the old libraries to go")
+
+
+@pytest.mark.labs("v2")
+def test_numbers_that_changed_hands(host, containers, gpuhook):
+    for via in ("hook", "shim"):
+        container = containers.start(gpus="0", via=via)
+        first, second = host.gpus[:2]
+        first.minor, second.minor = second.minor, first.minor
+        host.load()
+        checked(gpuhook("refresh"))
+        assert kinds(gpuhook, container) == ("lost", ["numbers", "excess"])
+        checked(gpuhook("repair"))
+        report = container.report()
+        assert report.present_minors == report.allowed_minors == {first.minor}
+
+        # nvidia-uvm is unloaded, and another driver takes its major. Then it is back.
+        devices, uvm = Path("/proc/devices"), host.majors["nvidia-uvm"]
+        without_uvm = devices.read_text().replace("nvidia-uvm", "infiniband")
+        devices.write_text(without_uvm)
+        assert kinds(gpuhook, container) == ("stale", ["excess"])
+        checked(gpuhook("repair"))
+        assert "nvidia-uvm" not in container.report()["allowed"]
+        moved = host.majors["unrelated"]
+        devices.write_text(without_uvm.replace(f"{uvm} inf", f"{moved} nvidia-uvm\n{uvm} inf"))
+        assert kinds(gpuhook, container) == ("lost", ["numbers"])
+        checked(gpuhook("repair"))
+        report = container.report()
+        assert report["nodes"]["/dev/nvidia-uvm"]["major"] == moved
+        assert {"nvidia-uvm", "unrelated"} & {*report["allowed"]} == {"unrelated"}
+        container.delete()
+        host.load()
+
+
+@pytest.mark.labs("v2")
+def test_everyone_agrees_on_a_lost_gpu(host, containers, gpuhook):
+    hurt, healthy = containers.start(gpus="0,1"), containers.start(gpus="2")
+    host.lose(1)
+    findings = json.loads(gpuhook("doctor", "--json").stdout)["findings"]
+    (finding,) = (one for one in findings if one["check"] == "containers")
+    assert finding["message"] == f"1 of 2 have a faulty GPU, or no driver: {hurt.id[:12]}"
+    assert watch_once(gpuhook)["unrepaired"] == [hurt.id]
+    host.lose(2)
+    assert statuses(gpuhook) == {hurt.id: "faulty", healthy.id: "faulty"}
+    result = gpuhook("repair", hurt.id)
+    assert (result.returncode, "is lost" in result.stdout) == (1, True)
+
+    checked(gpuhook("attach", hurt.id, "--device", "3"))
+    assert hurt.report().allowed_minors == {3, 4, 6}
+    checked(gpuhook("detach", hurt.id, "--device", host.gpus[1].uuid))
+    assert hurt.report().allowed_minors == {3, 6}
+    assert statuses(gpuhook, hurt.id) == {hurt.id: "ok"}
+
+
+@pytest.mark.parts("old-kernel")
+def test_the_hosts_dev_is_left_alone(containers):
+    revoke(containers.start(gpus="0"))
+    before = os.stat("/dev").st_mtime_ns, Path("/proc/self/mountinfo").read_text()
+    for wrapper in ((), (parts.path("old-kernel") / "old-kernel", errno.ENOSYS)):
+        assert "cannot open /dev/nvidiactl" in run(*wrapper, BUNDLE / "bin/gpuhook", "check").stdout
+    assert (os.stat("/dev").st_mtime_ns, Path("/proc/self/mountinfo").read_text()) == before

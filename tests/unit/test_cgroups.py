@@ -122,3 +122,9 @@ def test_a_truncated_dbus_message_is_an_error(value, cut):
     header_size = 16 + int.from_bytes(message[12:16], "little")
     with pytest.raises(ValueError, match="truncated"):
         dbus.Reader(message[: cut % header_size]).unpack("yyyyuua(yv)")
+
+
+@given(rule_model.policies)
+def test_a_list_is_judged_as_its_filter_would(policy):
+    expected = [one for one in rule_model.REQUESTS if rule_model.allows(policy, one)]
+    assert cgroups.permitted(policy, rule_model.REQUESTS) == expected

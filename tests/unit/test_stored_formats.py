@@ -2,11 +2,14 @@
 
 import json
 
-from hook.apply import access, spec_record
+from hook.apply import grant, spec_record
 from hook.config import Config
 from hook.config.parse import parse
+from hook.containers import judgement
+from hook.containers.facts import Facts
+from hook.containers.observation import Observed
 from hook.driver.gpus import memory
-from hook.driver.gpus.inventory import Gpu
+from hook.driver.gpus.inventory import Gpu, Inventory
 from hook.driver.store import manifest
 from hook.engines.base import Engine
 from hook.engines.change import plan_uninstall
@@ -138,14 +141,14 @@ def numbers(nodes):
 
 def test_a_shims_note_of_format_1_is_read_and_undone():
     spec = Spec(SPEC_WITH_NOTE_1.encode(), "/bundle", "/bundle/config.json")
-    assert numbers(access.decode(spec.document["gpuhook"])) == [("/dev/nvidia3", 195, 3)]
+    assert numbers(grant.decode(spec.document["gpuhook"]).nodes) == [("/dev/nvidia3", 195, 3)]
     spec_record.undo(spec)
     deny_all = {"allow": False, "access": "rwm"}
     assert spec.document == {"linux": {"devices": [], "resources": {"devices": [deny_all]}}}
 
 
 def test_a_grant_of_format_1_is_read():
-    granted = numbers(access.decode(json.loads(GRANT_1)))
+    granted = numbers(grant.decode(json.loads(GRANT_1)).nodes)
     assert granted == [("/dev/nvidiactl", 195, 255), ("/dev/nvidia3", 195, 3)]
 
 
@@ -163,3 +166,14 @@ def test_what_nvml_said_in_format_1_is_recalled(tmp_path):
     )
     assert (known.brand, known.architecture, known.mig_mode) == ("Nvidia", "8.0", True)
     assert damaged == Gpu(uuid="GPU-2")
+
+
+def test_what_a_record_with_only_nodes_leaves_out_is_inferred():
+    gpu = Gpu(0, 3, "GPU-a", "0000:01:00.0")
+    facts = Facts("550.54.15", inventory=Inventory([gpu, Gpu(1, 4, "GPU-b", "0000:02:00.0")]))
+    seen = Observed(version="535.104.05", is_ours=True, capabilities=["compute"])
+    for record in json.loads(GRANT_1), json.loads(SPEC_WITH_NOTE_1)["gpuhook"]:
+        given = judgement.completed(grant.decode(record), facts, seen)
+        assert (given.devices, given.version) == ({"GPU-a": 3}, "535.104.05")
+        assert [one.kind for one in judgement.judge(given, facts, seen)] == ["old-driver"]
+        assert given.encode().items() >= {"format": 1, "nodes": record["nodes"]}.items()

@@ -11,9 +11,9 @@ from hook.containers.health import Health
 @health.roots_option
 @output.json_option
 def command(ids: tuple[str, ...], roots: tuple[str, ...], as_json: bool) -> int:
-    """Tell whether running containers can still open their GPUs.
+    """Tell whether running containers can use their GPUs.
 
-    Exits with 1 when one cannot, or could not be examined. No GPU is opened.
+    Exits with 1 when one cannot, or could not be examined.
     """
     _, examined = health.examine(ids, roots)
     if as_json:
@@ -30,14 +30,12 @@ def _print(examined: list[Health]) -> None:
     for one in examined:
         container = one.container
         gpus = [node.path for node in one.granted if re.fullmatch(r"/dev/nvidia\d+", node.path)]
-        short_id = container.id[:12] if len(container.id) == 64 else container.id
         names = " ".join(path.removeprefix("/dev/") for path in gpus)
-        rows.append((short_id, container.name, container.pid, names, one.status))
+        rows.append((health.short_id(container), container.name, container.pid, names, one.status))
     output.print_table(("Container", "Name", "PID", "GPUs", "Access"), rows)
     for one in examined:
-        where = f"{health.title(one)}, in cgroup {one.container.cgroup.path},"
-        if one.denied:
-            denied = ", ".join(node.path for node in one.denied)
-            output.print_line(f"{where} cannot open {denied}; run `gpuhook repair`")
-        elif one.problem:
+        where = f"{one.container.title}, in cgroup {one.container.cgroup.path},"
+        for problem in one.problems:
+            output.print_line(f"{where} {problem.message}; {problem.remedy}")
+        if one.problem:
             output.print_line(f"{where} could not be examined: {one.problem}")

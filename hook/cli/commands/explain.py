@@ -8,6 +8,8 @@ from hook.apply.root import edits_for
 from hook.cli import output, plans
 from hook.cli.running import settings
 from hook.config import Config
+from hook.containers import discovery
+from hook.errors import InputError, quote
 from hook.image.root import Image
 from hook.plan.model import Plan
 from hook.request import cdi, environment
@@ -15,7 +17,7 @@ from hook.request.model import HOOK, SHIM, Request, Untouched
 
 
 @click.command("explain")
-@click.argument("bundle")
+@click.argument("bundle", metavar="BUNDLE|CONTAINER")
 @click.option(
     "--shim", is_flag=True, help="As the runtime shim would do it. Default: if it started BUNDLE."
 )
@@ -26,9 +28,9 @@ from hook.request.model import HOOK, SHIM, Request, Untouched
 )
 @output.json_option
 def command(bundle: str, shim: bool, systemd_cgroup: bool, as_json: bool) -> None:
-    """Show what the container in BUNDLE would get, and change nothing."""
+    """Show what a bundle or a running container would get at a start."""
     config = settings(read_only=True)
-    spec = oci.Spec.load(os.path.abspath(bundle).removesuffix("/config.json") or "/")
+    spec = _spec(bundle)
     spec.require("process", "root")
     shim = shim or systemd_cgroup or oci.SHIM_FIELD in spec.document
     spec_record.undo(spec)
@@ -52,6 +54,23 @@ def command(bundle: str, shim: bool, systemd_cgroup: bool, as_json: bool) -> Non
         output.print_line(f"The container would be left untouched: {reason}.")
     for device in from_specs:
         output.print_line(f"{device['name']} would be added as {device['spec']} says.")
+
+
+def _spec(word: str) -> oci.Spec:
+    """A bundle on disk comes before a container of that name."""
+    path = os.path.abspath(word).removesuffix("/config.json") or "/"
+    is_path = word.startswith(("/", ".")) or word.endswith("config.json") or paths.is_rootless()
+    if is_path or os.path.exists(f"{path}/config.json"):
+        return oci.Spec.load(path)
+    try:
+        container = discovery.find(word)
+    except InputError as error:
+        if os.path.exists(path):
+            return oci.Spec.load(path)
+        raise InputError(f"{error.cause}, and is no bundle", error.remedy) from None
+    if not container.spec:
+        raise InputError(f"the spec of {quote(word)} cannot be found", "give its bundle")
+    return container.spec
 
 
 def _request(spec: oci.Spec, config: Config, shim: bool) -> Request:
