@@ -115,6 +115,19 @@ def foreign(given: Grant, facts: Facts) -> list[Node]:
     gpus = facts.inventory.gpus if facts.inventory else ()
     others = {gpu.minor for gpu in gpus if gpu.uuid and not gpu.fault} - own
     taken = {*facts.majors.values()}
+    # The next instance in the place of one that is gone has the same nodes.
+    vacated = {
+        minor
+        for name, minor in given.devices.items()
+        if name not in found and _is_gone(name, facts)
+    }
+    doubtful = vacated | (others & {*given.devices.values()})
+    still_own = {
+        f"gpu{gpu.minor}/gi{mig.gpu_instance}{below}/access"
+        for gpu, mig in found.values()
+        if mig
+        for below in ("", f"/ci{mig.compute_instance}")
+    }
 
     def is_foreign(node: Node) -> bool:
         if is_gpu(node):
@@ -123,7 +136,8 @@ def foreign(given: Grant, facts: Facts) -> list[Node]:
         if driver and node.major != facts.majors.get(driver):
             return node.major in taken
         owner = facts.guarded_by(node).partition("/")[0].removeprefix("gpu")
-        return owner.isdecimal() and int(owner) in others & {*given.devices.values()}
+        is_doubtful = owner.isdecimal() and int(owner) in doubtful
+        return is_doubtful and facts.guarded_by(node) not in still_own
 
     return [*filter(is_foreign, given.held())]
 
@@ -134,9 +148,11 @@ def _renumbered(given: Grant, facts: Facts) -> list[Node]:
     minors = {node.minor for node in given.held() if is_gpu(node)}
     moved = {
         given.devices[name]
-        for name, (gpu, _) in look_up(given, facts).items()
+        for name, (gpu, mig) in look_up(given, facts).items()
         if not gpu.fault and gpu.minor is not None
-        if gpu.minor != given.devices[name] or gpu.minor not in minors
+        if gpu.minor != given.devices[name]
+        or gpu.minor not in minors
+        or (mig and facts.knows_migs and facts.guarded and mig not in held_migs(gpu, given, facts))
     }
     return [
         node

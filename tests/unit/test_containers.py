@@ -28,6 +28,14 @@ FACTS = Facts(NEW, {"nvidia-uvm": 509, "nvidia-caps": 508}, Inventory([A, B]), k
 SEEN = Observed(version=NEW, is_ours=True)
 SWAPPED = Inventory([A.replace(minor=4), B.replace(minor=3)])
 ONLY_NODES = {"devices": {}, "version": ""}
+CAPS = [Node(f"/dev/nvidia-caps/nvidia-cap{minor}", 508, minor) for minor in (1, 2)]
+TWO_MIGS = {"nodes": [CTL, NODE_A, *CAPS], "devices": {"MIG-x": 3, "MIG-y": 3}}
+
+
+def parted(*instances):
+    migs = [Mig(index, uuid, gi, 0) for index, (uuid, gi) in enumerate(instances)]
+    guarded = {gi: f"gpu3/gi{gi}/ci0/access" for gi in (1, 2, 3)}
+    return {"inventory": Inventory([A.replace(migs=migs), B]), "guarded": guarded}
 
 
 def case(name, expected, record=None, facts=None, **seen):
@@ -69,7 +77,10 @@ def case(name, expected, record=None, facts=None, **seen):
         case("major returned", "numbers", {"revoked": [UVM]}, refused={(509, 0)}),
         case("detached", "", {"revoked": [NODE_B]}, refused={(195, 4)}),
         case("detached and back", "excess", {"revoked": [NODE_B]}),
-        case("MIG gone", "gpu!", {"devices": {"MIG-x": 3}}),
+        case("MIG gone", "excess gpu!", {"devices": {"MIG-x": 3}}),
+        case("MIG", "", TWO_MIGS, parted(("MIG-x", 1), ("MIG-y", 2))),
+        case("MIG replaced", "excess gpu!", TWO_MIGS, parted(("MIG-x", 1), ("MIG-z", 2))),
+        case("MIG moved", "numbers", TWO_MIGS, parted(("MIG-x", 1), ("MIG-y", 3))),
         case("MIG unknown", "", {"devices": {"MIG-x": 3}}, {"knows_migs": False}),
     ],
 )
@@ -125,8 +136,8 @@ def test_a_number_that_was_taken_back_does_not_return():
 
 
 def test_naming_what_to_detach():
-    parted = B.replace(migs=[Mig(0, "MIG-x", 1, 0), Mig(1, "MIG-y", 2, 0)])
-    facts = replace(FACTS, inventory=Inventory([A, parted]))
+    migs = [Mig(0, "MIG-x", 1, 0), Mig(1, "MIG-y", 2, 0)]
+    facts = replace(FACTS, inventory=Inventory([A, B.replace(migs=migs)]))
     held = Grant(devices={"GPU-a": 3, "MIG-x": 4, "MIG-y": 4, "GPU-gone": 5})
     for name, meant in {
         "0000:01:00.0": {"GPU-a"},
