@@ -138,7 +138,8 @@ def carry_out(change: Change, config: Config, must_be_idle: bool = False) -> Non
             if must_be_idle:
                 require_idle(change)  # Again, now that nobody can open it.
             plan = change.plan.replace(nodes=furnished(container, new.held(), change.plan, config))
-            running.apply(target, plan, _gone(new), change.with_driver)
+            gone = () if change.is_unfiltered else _gone(new)
+            running.apply(target, plan, gone, change.with_driver)
             set_rules(container, new, config, change.is_unfiltered)
         except Exception:
             _undo(change, config)
@@ -160,9 +161,8 @@ def _undo(change: Change, config: Config) -> None:
         set_rules(container, change.old, config, change.is_unfiltered, must_hold=False)
         # The fault that stopped the change may stop these, before anything was changed.
         with suppress(GpuhookError):
-            running.set_nodes(
-                target, furnished(container, change.removed, None, config), change.added
-            )
+            gone = () if change.is_unfiltered else change.added
+            running.set_nodes(target, furnished(container, change.removed, None, config), gone)
         with suppress(GpuhookError):
             if is_new_driver:
                 running.remove_driver(target, change.plan)

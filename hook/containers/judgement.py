@@ -154,12 +154,16 @@ def _renumbered(given: Grant, facts: Facts) -> list[Node]:
         or gpu.minor not in minors
         or (mig and facts.knows_migs and facts.guarded and mig not in held_migs(gpu, given, facts))
     }
-    return [
-        node
-        for node in given.nodes
-        if (is_gpu(node) and node.minor in moved)
-        or ((major := facts.majors.get(driver_of(node))) and (major, node.minor) not in held)
-    ]
+
+    def has_moved(node: Node) -> bool:
+        if is_gpu(node):
+            return node.minor in moved
+        major = facts.majors.get(driver_of(node))
+        # The node of a MIG instance that is not its own stays away.
+        is_withheld = major == node.major and facts.guarded_by(node).startswith("gpu")
+        return major is not None and (major, node.minor) not in held and not is_withheld
+
+    return [*filter(has_moved, given.nodes)]
 
 
 def _is_required(node: Node, given: Grant, facts: Facts) -> bool:

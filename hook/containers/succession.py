@@ -37,32 +37,22 @@ def after(
         for node in plan.nodes
         if is_adding or node.path in had or _gpu_of(node, facts) is not None
     }
-    fresh, planned = {*nodes}, {gpu.minor for gpu in plan.gpus}
+    planned = {gpu.minor for gpu in plan.gpus}
     left = {*old.devices.values()} - {*devices.values()}
-    strays = grant.numbers((*old.revoked, *judgement.foreign(old, facts)))
     for node in old.nodes:
         minor = _gpu_of(node, facts)
-        major = facts.majors.get(driver_of(node))
         is_replanned = facts.guarded_by(node) and minor in planned and _is_partly_held(old, minor)
-        is_anothers = minor is not None and minor not in devices.values()
-        if minor in left or is_replanned or (is_anothers and (node.major, node.minor) in strays):
-            continue
-        nodes.setdefault(node.path, node.replace(major=major or node.major))
-    current = [
-        node
-        for node in nodes.values()
-        if node.path in fresh
-        or (node.major, node.minor) not in strays
-        or node.major == facts.majors.get(driver_of(node))
-    ]
-    kept = grant.numbers(current)
-    revoked = {(one.major, one.minor): one for one in (*old.revoked, *old.nodes)}
-    return old.replace(
-        nodes=[*nodes.values()],
-        devices=devices,
-        revoked=[node for numbers, node in revoked.items() if numbers not in kept],
-        unfinished="",
-    )
+        if minor not in left and not is_replanned:
+            major = facts.majors.get(driver_of(node), node.major)
+            nodes.setdefault(node.path, node.replace(major=major))
+    new = old.replace(nodes=[*nodes.values()], devices=devices, revoked=(), unfinished="")
+    # A number that was taken back stays so for as long as its driver is away.
+    dormant = [one for one in old.revoked if driver_of(one) and driver_of(one) not in facts.majors]
+    reused = [one for one in new.nodes if driver_of(one) in facts.majors]
+    strays = [*judgement.foreign(new, facts), *difference(dormant, reused)]
+    kept = difference(new.nodes, strays)
+    revoked = {(one.major, one.minor): one for one in (*old.revoked, *old.nodes, *strays)}
+    return new.replace(revoked=difference([*revoked.values()], kept))
 
 
 def with_driver(old: Grant, plan: Plan) -> Grant:

@@ -141,6 +141,14 @@ def test_mig_devices(host, containers, gpuhook):
     change(gpuhook, "detach", container, "1")
     assert (minors(container), container.report().allowed_caps) == ({3}, set())
 
+    tenant = containers.start(gpus=second.uuid)
+    first, second = host.partition(1, 2)
+    assert kinds(gpuhook, tenant) == ("faulty", ["excess", "gpu"])
+    gpuhook("repair", tenant.id)
+    change(gpuhook, "attach", tenant, "2")
+    assert (minors(tenant), tenant.report().allowed_caps) == ({5}, set())
+    assert kinds(gpuhook, tenant) == ("faulty", ["gpu"])
+
     everything = containers.start(gpus="all")
     change(gpuhook, "detach", everything, "0")
     assert everything.report().allowed_caps == {*first.caps, *second.caps}

@@ -37,7 +37,7 @@ def with_containerd(engines, gpuhook, systemd, args):
     engines.start_containerd()
     checked(gpuhook("install", "--engine", "containerd", "--no-units"))
     scope = ("--runc-systemd-cgroup", f"--cgroup=system.slice:ctr:{NAME}") if systemd else ()
-    flags = ("--detach", "--null-io", "--gpus=0", "--gpus=1", *scope)
+    flags = ("--detach", "--null-io", "--gpus=0", "--gpus=1", "--cpu-shares=0", *scope)
     checked(engines.ctr_run(*flags, args=args, name=NAME))
 
     def client(verb, *rest):
