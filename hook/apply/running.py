@@ -70,7 +70,7 @@ def remove_driver(target: Target, plan: Plan) -> None:
     with _inside(target) as root:
         _unmount_driver(root)
         for path in (*(mount.target for mount in plan.mounts), ldcache.PATH):
-            root.unmount(path, _unless_a_volume(root, path))
+            root.unmount(path, _unless_a_volume(root))
         for path in (PROC, os.path.dirname(PROC)):
             root.unmount(path, _is_procfs_cover(root))
 
@@ -97,12 +97,12 @@ def _set_nodes(root: RunningRoot, nodes: Sequence[Node], gone: Sequence[Node]) -
             files.remove(name, parent)
     for node in (one for one in nodes if not has_node(image, one)):
         if root.can_mknod:
-            root.unmount(node.path, _unless_a_volume(root, node.path))
+            root.unmount(node.path, _unless_a_volume(root))
             make_node(node, *image.place(node.path))
         elif node.source:
             with trees.of_node(root.workshop, node.source) as tree:
                 root.make_mount_point(node.path, is_directory=False)
-                root.mount(tree, node.path, _unless_a_volume(root, node.path))
+                root.mount(tree, node.path, _unless_a_volume(root))
         elif not node.is_spare:
             raise ContainerError(
                 f"the host has no {node.path}, and a user namespace cannot make one",
@@ -127,9 +127,8 @@ def _set_node_links(
             image.symlink(link.path, link.target)
 
 
-def _unless_a_volume(root: RunningRoot, path: str) -> Callable[[Entry], bool]:
-    volumes = root.target.volumes
-    return lambda entry: volumes is not None and {path, entry.point}.isdisjoint(volumes)
+def _unless_a_volume(root: RunningRoot) -> Callable[[Entry], bool]:
+    return lambda entry: root.target.volumes is not None and not root.is_volume(entry)
 
 
 def _unmount_driver(root: RunningRoot) -> None:
@@ -137,7 +136,7 @@ def _unmount_driver(root: RunningRoot) -> None:
 
     def is_ours(entry: Entry) -> bool:
         is_drivers = view_of(entry) or _STORED_FILE.search(entry.root)
-        return bool(is_drivers) and entry.point not in (root.target.volumes or ())
+        return bool(is_drivers) and not root.is_volume(entry)
 
     for point in sorted({one.point for one in root.mounts.values() if is_ours(one)}):
         root.unmount(point, is_ours)
@@ -172,7 +171,7 @@ def _set_driver(root: RunningRoot, plan: Plan, outcome: root_writer.Outcome) -> 
     for mount in (one for one in others if one not in inner):
         with outcome.attempt(mount.target), trees.of_mount(root.workshop, mount) as tree:
             root.make_mount_point(mount.target, mount.is_directory)
-            root.mount(tree, mount.target, _unless_a_volume(root, mount.target))
+            root.mount(tree, mount.target, _unless_a_volume(root))
     _drop_dead_links(root, edits)
     _require_findable(root, plan, edits, has_cache)
 
@@ -234,7 +233,7 @@ def _set_mount(root: RunningRoot, mount: Mount) -> None:
     text, shop = mount.text.encode(), root.workshop
     with trees.of_data(shop, text) if text else trees.of_mount(shop, mount) as tree:
         root.make_mount_point(mount.target, mount.is_directory)
-        is_ours = _is_made_by_us if text else _unless_a_volume(root, mount.target)
+        is_ours = _is_made_by_us if text else _unless_a_volume(root)
         root.mount(tree, mount.target, is_ours)
 
 

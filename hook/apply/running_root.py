@@ -4,7 +4,7 @@ import errno
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from hook import files, paths
@@ -83,7 +83,15 @@ class RunningRoot:
             self.writer = from_outside[identity] or self.image
         stack.enter_context(files.Umask())
         stack.enter_context(FileOwner(namespace.owner))
+        self._volumes = {*(target.volumes or ())}
+        for path in target.volumes or ():
+            with suppress(OSError), self.image.open_anywhere(path) as fd:
+                self._volumes.add(descriptors.path_of(fd))  # The runtime followed its links.
         self._survey()
+
+    def is_volume(self, entry: Entry) -> bool:
+        """As far as is known."""
+        return entry.point in self._volumes
 
     @property
     def can_mount(self) -> bool:
@@ -105,7 +113,7 @@ class RunningRoot:
             return ",upperdir=fd/" in entry.options  # Laid over a read-only root at the start.
         if entry.filesystem == "proc":
             return entry.point == "/proc"
-        is_made_for_it = entry.root == "/" or entry.point not in (self.target.volumes or ())
+        is_made_for_it = entry.root == "/" or not self.is_volume(entry)
         return (
             entry.filesystem == "tmpfs"
             and is_made_for_it

@@ -75,7 +75,8 @@ def _from_hook(container: Container, spec: Spec, config: Config, read_only: bool
     except Untouched:
         return []
     passive = config.replace(wait_seconds=0, load_kmods=False)
-    plan = start.decide(request.replace(needed=()), start.Container(), passive, read_only)
+    request = request.replace(needed=())
+    plan = start.decide(request, start.Container(), passive, read_only, may_wake=False)
     hosts = {os.stat(root).st_dev for root in _dev_directories(config) if os.path.isdir(root)}
     return [
         node

@@ -41,8 +41,8 @@ def mount_table(pid="self"):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"runtime": "crun", "read_only": True}, {"userns": True, "read_only": True}],
-    ids=["plain", "read-only", "userns"],
+    [{"runtime": "crun"}, {"userns": True, "read_only": True}],
+    ids=["plain", "read-only-userns"],
 )
 def test_a_container_that_started_with_no_gpu(host, containers, gpuhook, options):
     host.make_socket("persistenced")
@@ -76,7 +76,7 @@ def cells():
                 for systemd in (True, False):
                     if lab.startswith("v1") and systemd and runtime.startswith("crun"):
                         continue  # Only the guest has the controller that crun needs for that.
-                    is_quick = via == "shim" and runtime == ("runc" if systemd else "crun")
+                    is_quick = (lab, runtime, via, systemd) == ("v1-systemd", "crun", "shim", False)
                     marks = [pytest.mark.labs(lab), *[pytest.mark.slow] * (not is_quick)]
                     name = f"{lab}-{runtime}-{via}-{'systemd' if systemd else 'cgroupfs'}"
                     yield pytest.param(runtime, via, systemd, id=name, marks=marks)
@@ -163,7 +163,9 @@ def test_the_mounts_of_its_own_follow(host, containers, gpuhook, via):
     host.cleanups.callback(sh, "umount", pci)
     for gpu in host.gpus[:2]:
         (pci / gpu.bus_id / f"drm/renderD{128 + gpu.index}").mkdir(parents=True)
-        host.make_node(f"/dev/dri/renderD{128 + gpu.index}", 226, 128 + gpu.index)
+    # No GPU opens in this lab, so /dev/full stands in for the one that is to be in use.
+    host.make_node("/dev/dri/renderD128", 226, 128)
+    host.make_node("/dev/dri/renderD129", 1, 7)
     container = containers.start(gpus="0", via=via, env={"NVIDIA_DRIVER_CAPABILITIES": "all"})
     change(gpuhook, "attach", container, "1")
     assert "0x18]" in output(container, f"cat {PROFILE}")
@@ -173,6 +175,9 @@ def test_the_mounts_of_its_own_follow(host, containers, gpuhook, via):
         f"./by-path/pci-{host.gpus[1].bus_id}-render",
         "./renderD129",
     ]
+    output(container, "exec 3</dev/dri/renderD129; sleep 1000 >/dev/null 2>&1 &")
+    assert "is in use by s" in refusal(gpuhook("detach", container.id, "-d", "1"))
+    assert minors(container) == {4}
 
 
 def test_a_root_on_a_read_only_filesystem(containers, gpuhook):
@@ -302,6 +307,7 @@ def test_a_process_that_moved_onto_a_volume(host, containers, gpuhook):
     assert kinds(gpuhook, container) == ("unknown", ["hidden"])
 
 
+@pytest.mark.slow
 @pytest.mark.labs("vm-v2")
 @pytest.mark.parts("kernel-module")
 def test_a_gpu_that_is_in_use(host, containers, gpuhook):

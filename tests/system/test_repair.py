@@ -10,9 +10,9 @@ import pytest
 
 import cgroups
 from cgroups import bpf, ebpf
-from tests.lab import parts, system
+from tests.lab import parts, spec, system
 from tests.lab.base import BUNDLE, checked, run, sh, wait_for, write
-from tests.lab.ways import DRIVER_DIR, LIB, output
+from tests.lab.ways import DRIVER_DIR, LIB, make_read_only, output
 from tests.system import live_rule
 
 pytestmark = pytest.mark.labs("v1", "v2")
@@ -256,6 +256,30 @@ def test_a_new_driver_with_no_restart(host, containers, gpuhook):
         output(container, f"test -s {LIB}/libcuda.so.{host.version}; ! touch {DRIVER_DIR}/x")
     os.kill(int(pid), 9)
     wait_for(lambda: gpuhook("check").returncode == 0, "the old libraries to go")
+
+
+@pytest.mark.slow
+@pytest.mark.labs("v2")
+@pytest.mark.parts("driver-535")
+@pytest.mark.parametrize("case", ["no store", "read-only filesystem", "a volume of its own"])
+def test_a_new_driver_in_an_awkward_root(host, containers, gpuhook, case):
+    host.install("535")
+    host.load("535")
+    container = containers.make(gpus="0", via="shim")
+    pinned = f"/lib/libnvidia-pinned.so.{host.version}"
+    if case == "no store":
+        host.write_config('[gpuhook]\nstore = ""\n')
+    elif case == "read-only filesystem":
+        make_read_only(container)
+    else:
+        source = write(host.scratch / pinned[5:], "its own")
+        container.spec["mounts"].append(spec.bind(source, pinned))
+    assert container.start().report().cuda_version == 12020
+    host.install("550")
+    host.load("550")
+    checked(gpuhook("repair"))
+    assert container.report().cuda_version == 12040
+    assert container.exec("cat", pinned).stdout == "its own" * ("volume" in case)
 
 
 @pytest.mark.labs("v2")
