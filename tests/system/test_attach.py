@@ -44,6 +44,7 @@ def mount_table(pid="self"):
     [{"runtime": "crun"}, {"userns": True, "read_only": True}],
     ids=["plain", "read-only-userns"],
 )
+@pytest.mark.parts("crun")
 def test_a_container_that_started_with_no_gpu(host, containers, gpuhook, options):
     host.make_socket("persistenced")
     container = containers.start(via="none", **options)
@@ -111,6 +112,7 @@ def test_the_change_lasts(containers, gpuhook, lab, runtime, via, systemd):
 
 
 @pytest.mark.labs("v1", "v2")
+@pytest.mark.parts("crun")
 def test_a_gpu_in_the_engines_own_list(containers, gpuhook):
     """As from CDI or --device. containerd sends that list again with each update."""
     devices = ["/dev/nvidiactl", "/dev/nvidia3", "/dev/nvidia4"]

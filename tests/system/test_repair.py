@@ -221,7 +221,7 @@ def test_nodes_and_files_that_are_gone(host, containers, gpuhook, options):
 
 
 @pytest.mark.labs("v1")
-@pytest.mark.parts("driver-535")
+@pytest.mark.parts("driver-535", "crun")
 def test_a_new_driver_with_no_restart(host, containers, gpuhook):
     host.install("535")
     host.load("535")
