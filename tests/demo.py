@@ -1,4 +1,4 @@
-"""`make demo`: start a real container through the bundled hook, and look at it from inside.
+"""`make demo`: start a real container through the bundled hook, update it, and attach a GPU.
 
 It uses the host's GPUs when there are some, and otherwise the lab. It needs only the standard
 library, and writes nothing outside the cache.

@@ -118,5 +118,5 @@ def test_the_demo_on_a_host_with_gpus_leaves_it_as_it_was(host):
     """From inside the lab, the simulated driver passes for a real one."""
     output = sh(sys.executable, "-m", "tests.demo", cwd=CHECKOUT)
     assert output.startswith("Using this host's NVIDIA driver")
-    assert "The container has GPU 1 and no other" in output
+    assert "It kept GPU 1 through an update,\nand was given GPU 0 while it ran" in output
     assert not any(map(os.path.exists, ("/run/gpuhook", "/var/lib/gpuhook")))
