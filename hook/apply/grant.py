@@ -33,7 +33,7 @@ class Grant(Record):
     nodes: Sequence[Node] = ()
     # The UUID of each GPU and MIG device, with the minor that the GPU had when it was given.
     devices: Mapping[str, int] = {}
-    # Of the driver directory. "" if the container has none of ours.
+    # Of the driver directory. "" if the container has none from the host.
     version: str = ""
     # As in the request.
     capabilities: Sequence[str] = ()
@@ -83,7 +83,7 @@ def of(plan: Plan, request: Request, rootfs: str) -> Grant:
     return Grant(
         plan.nodes,
         devices_of(plan, request),
-        plan.version,
+        plan.version if plan.view.directory else "",
         plan.capabilities,
         request.mig_management,
         plan.without,

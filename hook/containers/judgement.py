@@ -203,7 +203,7 @@ def _of_gpus(given: Grant, facts: Facts) -> Iterator[Problem]:
 
 def _is_gone(name: str, facts: Facts) -> bool:
     """For a name that the inventory lacks: whether it would have it, if the device were there."""
-    if not (inventory := facts.inventory):
+    if not (inventory := facts.inventory) or inventory.withheld or inventory.withheld_migs:
         return False
     if is_mig(name):
         return facts.knows_migs and inventory.source == NVML

@@ -65,6 +65,7 @@ def case(name, expected, record=None, facts=None, **seen):
         case("lost", "gpu!", facts={"inventory": Inventory([A.replace(fault="is lost"), B])}),
         case("another is lost", "", facts={"inventory": Inventory([A, B.replace(fault="x")])}),
         case("lost and nameless", "gpu!", facts={"inventory": Inventory([Gpu(0, fault="x"), B])}),
+        case("kept from us", "", facts={"inventory": Inventory([B], withheld=[3])}),
         case("removed", "gpu!", facts={"inventory": Inventory([B])}),
         case("replaced", "excess gpu!", facts={"inventory": Inventory([B.replace(minor=3)])}),
         case("no UUIDs", "", facts={"inventory": Inventory([A.replace(uuid="")], PROCFS)}),
