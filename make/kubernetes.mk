@@ -1,12 +1,16 @@
 IMAGE := dist/gpuhook-image.tar
+# The GPU Operator starts the image with a shell script.
+IMAGE_SHELL := $(CACHE)/shell
 KUBERNETES_TESTS := $(wildcard tests/system/test_kubernetes_*.py) tests/system/test_watch.py
 
 .PHONY: image test-kubernetes bench-watch
 
-image: $(IMAGE) ## Build dist/gpuhook-image.tar, the image for the Helm chart
+image: $(IMAGE) ## Build dist/gpuhook-image.tar, for the GPU Operator and the Helm chart
 
 $(IMAGE): $(BUNDLE) packaging/image/build.py
-	$(PYTHON) -B packaging/image/build.py dist/gpuhook $(TOOLCHAIN)/$(ARCH)-conda-linux-gnu/sysroot $@
+	packaging/conda-env.sh $(IMAGE_SHELL) bash coreutils
+	$(PYTHON) -B packaging/image/build.py dist/gpuhook $(TOOLCHAIN)/$(ARCH)-conda-linux-gnu/sysroot \
+		$(IMAGE_SHELL) $@
 
 test-system: $(IMAGE)
 

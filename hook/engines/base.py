@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from hook import files, programs
@@ -42,7 +42,17 @@ class Options:
     by_nvidias_name: bool = False
     # `shim` is the user's own choice, and is written as it is.
     is_given: bool = False
+    # Further runtimes with the same settings: by name, the path of each one's shim.
+    more_runtimes: Mapping[str, str] = field(default_factory=dict)
+    # Patterns of the container annotations that containerd is to pass on to the shim.
+    annotations: Sequence[str] = ()
+    # The drop-in of NVIDIA's toolkit pod, where that has not its usual name.
+    nvidias_drop_in: str = ""
     settings: Config = field(default_factory=Config)
+
+    @property
+    def runtimes(self) -> dict[str, str]:
+        return {self.runtime_name: self.shim, **self.more_runtimes}
 
 
 @dataclass(frozen=True)

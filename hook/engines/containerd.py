@@ -5,11 +5,21 @@ import os
 import tomllib
 from dataclasses import replace
 from functools import cached_property, reduce
+from pathlib import PurePath
 from typing import Any
 
 from hook import programs
 from hook.engines import daemons, disk, distribution, shim_runtime
-from hook.engines.base import NO_ANSWER, Daemon, Edit, Options, Reader, Roster, same_file
+from hook.engines.base import (
+    DROP_IN_STEM,
+    NO_ANSWER,
+    Daemon,
+    Edit,
+    Options,
+    Reader,
+    Roster,
+    same_file,
+)
 from hook.engines.daemons import EngineError, Process
 from hook.engines.docker import Docker
 from hook.engines.edit import Key, Table, lookup
@@ -27,6 +37,7 @@ CRI_PLUGINS = {
     4: "io.containerd.cri.v1.runtime",
 }
 _PROGRAM = ("options", "BinaryName")
+NVIDIAS_DROP_IN = "99-nvidia.toml"
 K0S_FILE = "/etc/k0s/containerd.toml"
 MICROK8S_TEMPLATE = "containerd-template.toml"
 # The second is filled in by MicroK8s.
@@ -94,13 +105,17 @@ def configure(
     if not present and major in (1, None):
         # In 1.x the first runtime in the file hides the built-in runc.
         target.put((*keys.table, "runc"), {"runtime_type": RUNC_TYPE})
-    entry = _merge(_inheritance(model), present.get(options.runtime_name, {}))
-    if not _is_runc(entry):
-        key = (*keys.table, options.runtime_name, "runtime_type")
-        raise target.error(key, f"The shim needs the runtime type {RUNC_TYPE}")
-    entry = _merge(entry, {"options": {"BinaryName": options.shim}})
-    target.put((*keys.table, options.runtime_name), entry)
-    if not any(name.lower() == "systemdcgroup" for name in entry["options"]):
+    for name, shim in options.runtimes.items():
+        entry = _merge(_inheritance(model), present.get(name, {}))
+        if not _is_runc(entry):
+            key = (*keys.table, name, "runtime_type")
+            raise target.error(key, f"The shim needs the runtime type {RUNC_TYPE}")
+        if options.annotations:
+            passed = [*entry.get("container_annotations", ()), *options.annotations]
+            entry["container_annotations"] = [*dict.fromkeys(passed)]
+        target.put((*keys.table, name), _merge(entry, {"options": {"BinaryName": shim}}))
+    ours = target.get((*keys.table, options.runtime_name, "options"), dict)
+    if not any(name.lower() == "systemdcgroup" for name in ours):
         notes.append(
             "the default runtime sets no SystemdCgroup, so neither does ours; if the kubelet "
             "uses the systemd cgroup driver, set it to true in both"
@@ -110,6 +125,34 @@ def configure(
     if options.enable_cdi:
         target.put((*plugin, "enable_cdi"), True)
     return Edit.of(target, keys)
+
+
+def drop_in_after_nvidias(
+    documents: list[Document], options: Options, merges_by_key: bool
+) -> Document | None:
+    """A new file to follow the drop-in of NVIDIA's toolkit pod, if that has the last word.
+
+    As it ends, that pod deletes its drop-in, and takes its runtimes out of the main file too.
+    """
+    main, last = documents[0], [documents[0], *_mentioning(documents)][-1]
+    directory, name = os.path.split(last.path)
+    if last is main or not (name == NVIDIAS_DROP_IN or last.path == options.nvidias_drop_in):
+        return None
+    path = f"{directory}/{DROP_IN_STEM}.toml"
+    patterns = [
+        os.path.join(os.path.dirname(one.path), str(pattern))
+        for one in documents
+        for pattern in one.get(("imports",), list) or []
+    ]
+    # A file that is imported by its own name cannot be one that comes and goes.
+    if path < last.path or not any(PurePath(path).match(pattern) for pattern in patterns):
+        return None
+    drop_in = disk.read_document(path, "toml")
+    if version := last.get(("version",), int):
+        drop_in.put(("version",), version)
+    if not merges_by_key:
+        drop_in.put(_plugin_key(drop_in, main), _cri_table(last, main))
+    return drop_in
 
 
 def _runtimes(documents: list[Document], major: int | None) -> tuple[Table, str]:
@@ -241,8 +284,10 @@ class Containerd(Daemon):
         documents = self._load(disk.read_document)
         choice = shim_runtime.choose(self, options, own_runtime(documents, options, self._major))
         self._shim = choice.shim
-        edit = configure(documents, replace(options, shim=choice.shim), self._major, self.notes)
-        return [*choice.links, edit]
+        merges_by_key = (daemons.version_of(self.program) or (0, 0)) >= (2, 1)
+        target = drop_in_after_nvidias(documents, options, merges_by_key)
+        options = replace(options, shim=choice.shim)
+        return [*choice.links, configure(documents, options, self._major, self.notes, target)]
 
     def runtime_files(self, read: Reader) -> list[tuple[Document, Runtimes]]:
         if generator_of(self.config_file):

@@ -54,10 +54,10 @@ def model_of(earlier: list[Document], options: Options, running: Roster | None =
 
 
 def configure(model: Table, drop_in: Document, options: Options) -> None:
-    entry = {key: value for key, value in model.items() if key not in _NOT_INHERITED}
-    key = (*RUNTIMES.table, options.runtime_name)
-    entry |= drop_in.get(key, dict) or {}
-    drop_in.put(key, entry | {"runtime_path": options.shim, "runtime_type": "oci"})
+    inherited = {key: value for key, value in model.items() if key not in _NOT_INHERITED}
+    for name, shim in options.runtimes.items():
+        entry = inherited | (drop_in.get((*RUNTIMES.table, name), dict) or {})
+        drop_in.put((*RUNTIMES.table, name), entry | {"runtime_path": shim, "runtime_type": "oci"})
     if options.set_as_default:
         drop_in.put(RUNTIMES.default, options.runtime_name)
 

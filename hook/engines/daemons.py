@@ -128,8 +128,14 @@ def processes(*names: str) -> Iterator[Process]:
 
 def listener(process: Process, address: str) -> Process | None:
     """The process behind a socket that `process` uses."""
+    with contextlib.suppress(OSError), process.socket(address) as path:
+        return listener_at(path)
+    return None
+
+
+def listener_at(path: str) -> Process | None:
     try:
-        with process.socket(address) as path, socket.socket(socket.AF_UNIX) as connection:
+        with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(ANSWER_SECONDS)
             connection.connect(path)
             peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)

@@ -26,11 +26,11 @@ _HOOK = "nvidia-container-runtime-hook"
 
 
 def configure(document: Document, options: Options) -> None:
-    entry = (*RUNTIMES.table, options.runtime_name)
-    document.put((*entry, *RUNTIMES.program), options.shim)
-    # dockerd refuses an entry with both a path and these.
-    if document.get((*entry, "runtimeType")):
-        raise document.error((*entry, "runtimeType"), "A runtime with a path takes no runtimeType")
+    for name, shim in options.runtimes.items():
+        document.put((*RUNTIMES.table, name, *RUNTIMES.program), shim)
+        # dockerd refuses an entry with both a path and this.
+        if document.get(key := (*RUNTIMES.table, name, "runtimeType")):
+            raise document.error(key, "A runtime with a path takes no runtimeType")
     if options.set_as_default:
         document.put(RUNTIMES.default, options.runtime_name)
     if options.enable_cdi:

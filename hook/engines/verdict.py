@@ -39,6 +39,9 @@ def unmet(engine: Engine, process: Process, options: Options | None, restores: b
     is_right = own.is_gpuhook(program, process) if engine.follows_path else program == wanted
     if not is_right:
         return f"its runtime {quote(name)} calls {quote(program)}"
+    for other, shim in () if engine.follows_path else options.more_runtimes.items():
+        if roster.programs.get(other) != shim:
+            return f"it runs with no runtime {quote(other)} that calls {quote(shim)}"
     is_wanted = options.set_as_default or files.default == name
     is_unwanted = restores and not is_wanted
     if (is_wanted and roster.default != name) or (is_unwanted and roster.default == name):

@@ -34,6 +34,8 @@ VERBS = {
     "update-application-profile": (),
     "chmod": ("mode", "path"),
 }
+# As hook.cdi.management writes it, which a start need not import.
+MANAGEMENT_VARIABLE = "GPUHOOK_CDI_MANAGEMENT"
 _SWITCHES = ("debug", "d", "quiet")
 USAGE = f"usage: nvidia-cdi-hook {{{','.join(VERBS)}}} [--FLAG VALUE]..."
 
@@ -51,6 +53,10 @@ def main(args: list[str]) -> int:
 
 
 def _run_verb(verb: str, args: list[str]) -> int:
+    if verb == INJECT_VERB and MANAGEMENT_VARIABLE in os.environ:
+        from hook.entry import management
+
+        return management.run()
     if verb == INJECT_VERB:
         return hooks.run(CDI)
     if verb in VERBS:
@@ -78,9 +84,15 @@ def _run(verb: str, flags: dict[str, list[str]]) -> None:
     from hook.image.root import Image
     from hook.linux.namespaces import MountNamespace
 
-    rootfs = _find_root(flags["container-spec"])
+    rootfs, spec = _find_container(flags["container-spec"])
     # Our pid as the host's /proc has it.
-    namespace = MountNamespace(int(os.readlink("/proc/self")))
+    pid = int(os.readlink("/proc/self"))
+    # Each of NVIDIA's specs has this verb, and has it once.
+    if spec and verb == "update-ldcache":
+        from hook.apply import given_access
+
+        given_access.keep_from_inside(pid, spec, config.load_or_last_good(read_only=True))
+    namespace = MountNamespace(pid)
     try:
         # The root first: entering the namespace changes the working directory.
         with Image(rootfs) as image:
@@ -122,7 +134,8 @@ def _work_of(verb: str, flags: dict[str, list[str]], image: Image) -> Callable[[
     return lambda: verbs.enable_cuda_compat(image, last("host-driver-version"), gpus, is_allowed)
 
 
-def _find_root(state_files: list[str]) -> str:
+def _find_container(state_files: list[str]) -> tuple[str, oci.Spec | None]:
+    """Its root, and its spec if that can be read."""
     data = (
         oci.read_stdin()
         if state_files[-1:] in ([], ["-"])
@@ -132,10 +145,11 @@ def _find_root(state_files: list[str]) -> str:
     state = oci.parse_object(data, "the container's state", advice)
     bundle, root = oci.bundle_of(state, advice), state.get("root")
     if os.access(f"{bundle}/config.json", os.R_OK):
-        return oci.Spec.load(bundle).rootfs()
+        spec = oci.Spec.load(bundle)
+        return spec.rootfs(), spec
     # A user namespace may not read the bundle. crun names the root, and runc starts us in it.
     if isinstance(root, str) and root.startswith("/") and "\0" not in root:
-        return root
+        return root, None
     if os.path.ismount("proc") and os.path.ismount("dev"):
-        return "."
+        return ".", None
     raise InputError(f"cannot read {bundle}/config.json", advice)

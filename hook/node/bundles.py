@@ -18,6 +18,8 @@ from hook import __version__, files
 
 CURRENT = "current"
 PREVIOUS = "previous"
+# What a bundle consists of. The node's copies may lie beside these, as in an unpacked tarball.
+PARTS = ("_internal", "bin", "compat")
 _DRAFT = ".draft"
 _LOCK = ".lock"
 
@@ -136,8 +138,10 @@ def _mode(file: Path) -> int:
 
 def _copy_tree(source: Path, target: Path, parts: Collection[str]) -> None:
     """Without the image's extended attributes, and flushed: a power cut must not spoil it."""
+    # Listed first, or a target inside the source would be copied into itself.
+    listed = [*_walk(source, parts)]
     files.make_directories(str(target))
-    for path in _walk(source, parts):
+    for path in listed:
         copy = target / path.relative_to(source)
         if path.is_symlink():
             copy.symlink_to(os.readlink(path))

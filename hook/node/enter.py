@@ -11,7 +11,7 @@ from typing import NoReturn
 from hook import files, programs
 from hook.errors import InputError
 from hook.kube import identity
-from hook.node.bundles import Bundles
+from hook.node.bundles import PARTS, Bundles
 
 # The mount namespace comes last, since it changes what the paths of the others mean.
 _NAMESPACES = ("cgroup", "ipc", "uts", "net", "mnt")
@@ -39,13 +39,13 @@ def continue_on_node(directory: str, arguments: list[str]) -> NoReturn:
     bundles = Bundles(directory)
     try:
         bundles.lock()
-        program = bundles.add(Path(f"/proc/self/fd/{source}")) / "bin/gpuhook"
+        program = bundles.add(Path(f"/proc/self/fd/{source}"), PARTS) / "bin/gpuhook"
         os.execve(program, [str(program), *arguments], environment)
     except OSError as error:
         raise InputError(
             f"cannot run gpuhook from the node's {directory} ({error.strerror})",
             "choose a directory that is writable, has room and allows programs "
-            "(the chart's `directory`)",
+            "(the chart's `directory`, or the operator's `toolkit.installDir`)",
         ) from None
 
 

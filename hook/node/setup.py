@@ -11,12 +11,15 @@ from pathlib import Path
 
 from hook import files, log, paths, programs
 from hook.config import Config
-from hook.engines import install_record, links_and_units, own
+from hook.engines import disk, install_record, links_and_units, own
 from hook.errors import GpuhookError
 from hook.node import chart_config, tarball, usage
 from hook.node.bundles import Bundles
+from hook.node.toolkit_layout import Layout
 
 LOCK = f"{paths.SYSTEM_RUN_DIR}/node.lock"
+# What the CDI specs of NVIDIA's device plugin call, unless it is told otherwise.
+PLUGINS_CTK = "/usr/bin/nvidia-ctk"
 REMOVAL_AT_BOOT = "/etc/tmpfiles.d/gpuhook-removed.conf"
 
 
@@ -24,38 +27,53 @@ class NodeError(GpuhookError):
     stage = "node"
 
 
-def take_turn() -> None:
-    """One of the chart's pods at a time. The turn lasts through an exec, until the process ends."""
+def take_turn(wait: bool = True) -> None:
+    """One of gpuhook's pods at a time. The turn lasts through an exec, until the process ends."""
     files.make_directories(paths.SYSTEM_RUN_DIR)
     try:
         lock = files.lock(LOCK, wait=False)
     except BlockingIOError:
+        if not wait:
+            raise NodeError(
+                "a pod of gpuhook's chart looks after this node already",
+                "uninstall the chart, or keep it off the nodes that have the operator's toolkit",
+            ) from None
         log.report("waiting for the other gpuhook pod on this node to end")
         lock = files.lock(LOCK)
     os.set_inheritable(lock, True)
 
 
 def install(bundles: Bundles, bundle: Path, options: Sequence[str]) -> None:
-    with _undisturbed():
+    with undisturbed():
         chart_config.apply(os.environ.pop(chart_config.VARIABLE, ""))
-        files.remove(REMOVAL_AT_BOOT)
-        with bundles.lock():
-            changed = bundles.switch_to(bundle)
-        log.report(f"{bundles.current} is {'now' if changed else 'already'} {bundle.name}")
+        make_current(bundles, bundle)
         _run(bundle, "install", *options)
+        _link_for_plugin(bundles)
+    prune(bundles)
+
+
+def make_current(bundles: Bundles, bundle: Path) -> None:
+    files.remove(REMOVAL_AT_BOOT)
+    with bundles.lock():
+        changed = bundles.switch_to(bundle)
+    log.report(f"{bundles.current} is {'now' if changed else 'already'} {bundle.name}")
+
+
+def prune(bundles: Bundles) -> None:
     with bundles.lock():
         for name in bundles.prune(itertools.chain(usage.programs(), usage.container_records())):
             log.report(f"removed the unused bundle {name}")
 
 
 def uninstall(bundles: Bundles, bundle: Path, ready_file: str) -> None:
-    with _undisturbed():
+    with undisturbed():
         # One set elsewhere may share its directory with other things, and is its owner's to remove.
         store = Config().store
         _run(bundle, "uninstall")
         if ready_file:
             files.remove(ready_file)
         chart_config.apply("")
+        _withdraw_links(bundles)
         if reason := _why_still_needed(bundles):
             _remove_at_boot([*map(str, bundles.paths()), store, *_links_in_use(bundles)])
             log.report(f"{reason}, so it stays until the next boot")
@@ -67,10 +85,38 @@ def uninstall(bundles: Bundles, bundle: Path, ready_file: str) -> None:
         log.report(f"removed gpuhook from {bundles.directory}")
 
 
+def _link_for_plugin(bundles: Bundles) -> None:
+    """NVIDIA's own program, if it is there, serves those specs as well."""
+    target = f"{bundles.current}/compat/nvidia-ctk"
+    if os.path.exists(PLUGINS_CTK):
+        return
+    if disk.is_writable(os.path.dirname(PLUGINS_CTK)):
+        disk.write(PLUGINS_CTK, disk.Link(target), is_link=True)
+    else:
+        log.report(
+            f"{PLUGINS_CTK} cannot be made here; if NVIDIA's device plugin has a CDI strategy, "
+            f"give it NVIDIA_CDI_HOOK_PATH={target}"
+        )
+
+
+def _withdraw_links(bundles: Bundles) -> None:
+    """Those that the install record does not have. One that a container calls stays."""
+    toolkit = Layout.beside(bundles)
+    toolkit.withdraw()
+    records = [*usage.container_records()]
+    for link in _leading_to(bundles, [PLUGINS_CTK, *toolkit.programs()]):
+        if not any(link in record for record in records):
+            files.remove(link)
+
+
+def _leading_to(bundles: Bundles, links: Sequence[str]) -> list[str]:
+    return [one for one in links if os.path.islink(one) and bundles.is_called_by(os.readlink(one))]
+
+
 def _links_in_use(bundles: Bundles) -> list[str]:
     """What `uninstall` has left, because containers or an engine still call the shim by it."""
     links = [f"{links_and_units.LINK_DIRECTORY}/{name}" for name in programs.SHIM_NAMES]
-    ours = [one for one in links if os.path.islink(one) and bundles.is_called_by(os.readlink(one))]
+    ours = _leading_to(bundles, [*links, PLUGINS_CTK, *Layout.beside(bundles).programs()])
     return [*ours, *filter(os.path.exists, [own.RUNTIMES_DIRECTORY])]
 
 
@@ -99,7 +145,7 @@ def _run(bundle: Path, *arguments: str) -> None:
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def undisturbed() -> Iterator[None]:
     """SIGTERM takes effect after the block: an engine must not be left half restarted."""
     received: list[int] = []
     previous = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))

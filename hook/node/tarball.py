@@ -10,11 +10,10 @@ from hook import programs
 from hook.engines import disk, own
 from hook.errors import InputError
 from hook.node import usage
-from hook.node.bundles import Bundles, digest
+from hook.node.bundles import PARTS, Bundles, digest
 
 # Set for a program that runs from the copy that it is meant to.
 SETTLED_VARIABLE = "GPUHOOK_SETTLED"
-_PARTS = ("_internal", "bin", "compat")
 
 
 def continue_from_a_copy() -> None:
@@ -42,7 +41,7 @@ def is_pending() -> bool:
     home = own.tarball_directory()
     if not home or not os.path.islink(f"{home}/current"):
         return False
-    return digest(Path(home), _PARTS) != digest(Path(home, "current"))
+    return digest(Path(home), PARTS) != digest(Path(home, "current"))
 
 
 def prune() -> list[str]:
@@ -58,7 +57,7 @@ def _switch(home: str) -> Path:
     bundles = Bundles(home)
     try:
         with bundles.lock():
-            copy = bundles.add(Path(home), _PARTS)
+            copy = bundles.add(Path(home), PARTS)
             # tar may have been stopped half way, or may still be at work.
             trial = [copy / "bin" / own.SHIM, copy / "compat" / own.NVIDIAS_SHIM]
             ran = subprocess.run([copy / "bin/gpuhook", "--help"], capture_output=True, check=False)

@@ -1,4 +1,4 @@
-"""Pack the bundle and the glibc that it needs into an image archive, with no registry or engine.
+"""Pack the bundle, a shell and their libraries into an image archive, with no registry or engine.
 
 The archive is both an OCI layout and a `docker save` file, and the same input gives the same bytes.
 """
@@ -23,8 +23,11 @@ HOME = "usr/lib/gpuhook"
 ARCHITECTURES = {"x64": "amd64", "AArch64": "arm64"}
 # glibc opens these by itself, to resolve names.
 RESOLVERS = ("libnss_files.so.2", "libnss_dns.so.2")
-# The GPU Operator starts its driver manager's image by this name. The image has no shell.
-DRIVER_MANAGER = f"#!/{HOME}/bin/gpuhook node\n"
+# The GPU Operator starts the image by these names, each of which is a command of `gpuhook node`.
+OPERATOR_COMMANDS = ("driver-manager", "nvidia-toolkit")
+NODE_SCRIPT = f"#!/{HOME}/bin/gpuhook node\n".encode()
+# What the operator's entry script for the toolkit runs.
+SHELL_PROGRAMS = ("bash", "cat", "sleep")
 FILES = {
     "etc/passwd": "root:x:0:0::/:/sbin/nologin\nnobody:x:65534:65534::/:/sbin/nologin\n",
     "etc/group": "root:x:0:\nnobody:x:65534:\n",
@@ -65,18 +68,26 @@ def needs(content: bytes) -> set[str]:
     return found
 
 
-def glibc_entries(bundled: list[Entry], sysroot: Path) -> list[Entry]:
-    provided = {PurePosixPath(entry.name).name for entry in bundled}
-    wanted = {*RESOLVERS, *(name for entry in bundled for name in needs(entry.content))}
+def shell_entries(shell: Path) -> list[Entry]:
+    return [
+        Entry(f"usr/bin/{name}", (shell / "bin" / name).read_bytes(), 0o755)
+        for name in SHELL_PROGRAMS
+    ]
+
+
+def library_entries(programs: list[Entry], *directories: Path) -> list[Entry]:
+    """The libraries that these files need and do not bring."""
+    provided = {PurePosixPath(entry.name).name for entry in programs}
+    wanted = {*RESOLVERS, *(name for entry in programs for name in needs(entry.content))}
     entries: dict[str, Entry] = {}
     while wanted:
         name = wanted.pop()
         place = name.lstrip("/") if name.startswith("/") else f"lib64/{name}"
         if name in provided or place in entries:
             continue
-        source = sysroot / "lib64" / PurePosixPath(name).name
-        if not source.exists():
-            sys.exit(f"the bundle needs {name}, which is neither in it nor in {source.parent}")
+        candidates = [directory / PurePosixPath(name).name for directory in directories]
+        if not (source := next(filter(Path.exists, candidates), None)):
+            sys.exit(f"the image needs {name}, which is not in {directories[-1]}")
         entries[place] = Entry(place, source.read_bytes(), 0o755)
         wanted |= needs(entries[place].content)
     return list(entries.values())
@@ -135,6 +146,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", type=Path)
     parser.add_argument("sysroot", type=Path, help="of the compiler that built the bundle")
+    parser.add_argument("shell", type=Path, help="a prefix that has bash and coreutils")
     parser.add_argument("output", type=Path)
     parser.add_argument("--name", help="default: localhost/gpuhook:VERSION")
     options = parser.parse_args()
@@ -142,12 +154,19 @@ def main() -> None:
     program = options.bundle / "bin/gpuhook"
     version = subprocess.check_output([program, "--version"], text=True).split()[-1]
     bundled = list(bundle_entries(options.bundle))
+    shell, glibc = shell_entries(options.shell), options.sysroot / "lib64"
     root = [
         *bundled,
-        *glibc_entries(bundled, options.sysroot),
+        *library_entries(bundled, glibc),
+        *shell,
+        *library_entries(shell, glibc, options.shell / "lib"),
+        *(
+            Entry(f"bin/{name}", b"", 0o777, tarfile.SYMTYPE, "/usr/bin/bash")
+            for name in ("sh", "bash")
+        ),
         *(Entry(name, text.encode()) for name, text in FILES.items()),
         Entry("usr/bin/gpuhook", b"", 0o777, tarfile.SYMTYPE, f"/{HOME}/bin/gpuhook"),
-        Entry("usr/bin/driver-manager", DRIVER_MANAGER.encode(), 0o755),
+        *(Entry(f"usr/bin/{name}", NODE_SCRIPT, 0o755) for name in OPERATOR_COMMANDS),
         Entry("tmp", mode=0o1777, kind=tarfile.DIRTYPE),
         # Not a link to /run, which would lead out of the pod when followed from the node.
         Entry("var/run", mode=0o755, kind=tarfile.DIRTYPE),

@@ -39,6 +39,7 @@ BESIDE_THE_GUEST = Path("/var/tmp/lab-cluster-beside-the-guest")
 # Of the guest's two CPUs one is reserved, and the static CPU manager needs all of the other.
 GUEST_VALUES = {
     "eviction": {"enabled": True, "force": True},
+    "readyFile": "/run/nvidia/gpuhook-ready",
     "resources": {"requests": {"cpu": "0"}},
 }
 CONTROLLERS = (

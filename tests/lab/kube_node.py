@@ -72,7 +72,8 @@ root = "{DATA}/containerd"
 
 def build_image(bundle, archive, name=f"localhost/gpuhook:{__version__}"):
     sysroot = Path(sys.base_prefix, "x86_64-conda-linux-gnu/sysroot")
-    sh(sys.executable, IMAGE_BUILDER, bundle, sysroot, archive, "--name", name)
+    shell = Path(sys.base_prefix).with_name("shell")
+    sh(sys.executable, IMAGE_BUILDER, bundle, sysroot, shell, archive, "--name", name)
     return archive
 
 
@@ -109,7 +110,7 @@ class Node:
         self.power_off()
         system.remove(DATA, CONFIG.parent, "/run/containerd", "/var/log/pods", "/opt/gpuhook")
         system.remove(*Path("/etc/systemd/system").glob("containerd.service*"))
-        system.remove("/etc/systemd/system/kubelet.service", RUNC)
+        system.remove("/etc/systemd/system/kubelet.service", RUNC, "/usr/bin/nvidia-ctk")
         system.unmount_beneath(*(f"/proc/sys/{name}" for name in TUNABLES))
 
     def _prepare_machine(self):

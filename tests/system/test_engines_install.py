@@ -148,7 +148,13 @@ def test_containerd_with_nvidias_drop_in(engines, gpuhook, pattern):
     checked(gpuhook("install"))
     changed = {key: value for key, value in dump().items() if before.get(key) != value}
     assert SHIM in changed.values() and all(".runtimes.nvidia." in key for key in changed)
+    # NVIDIA's toolkit pod deletes its drop-in as it ends, and its runtimes in the main file.
+    assert CONTAINERD_TOML.read_text() == main or not pattern.startswith("/")
+    drop_in.unlink()
+    assert SHIM in dump().values()
+    write(drop_in, nvidias)
     checked(gpuhook("uninstall"))
+    assert os.listdir(drop_in.parent) == [drop_in.name]
     assert (CONTAINERD_TOML.read_text(), drop_in.read_text()) == (main, nvidias)
 
 

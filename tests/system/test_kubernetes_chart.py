@@ -26,7 +26,8 @@ pytestmark = [pytest.mark.labs("v2-systemd"), pytest.mark.parts("kubernetes", "c
 
 HOME = Path("/opt/gpuhook")
 SHIM = HOME / "current/bin/gpuhook-runtime"
-READY = Path("/run/nvidia/validations/toolkit-ready")
+VALIDATORS = Path("/run/nvidia/validations/toolkit-ready")
+PLUGINS_CTK = Path("/usr/bin/nvidia-ctk")
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +80,8 @@ def test_the_install_gives_pods_their_gpu(node, shared_host):
     plugins = tomllib.loads(kube_node.CONFIG.read_text())["plugins"]
     options = plugins["io.containerd.cri.v1.runtime"]["containerd"]["runtimes"]["nvidia"]["options"]
     assert options == {"BinaryName": str(SHIM), "SystemdCgroup": True}
-    assert READY.exists()
+    assert PLUGINS_CTK.samefile(HOME / "current/compat/nvidia-ctk")
+    assert not VALIDATORS.exists()
     assert node.early.is_undisturbed()
     gpu = shared_host.gpus[2]
     with gpu_pod(node, gpu, "first") as pod:
@@ -109,7 +111,6 @@ def test_a_restart_of_the_pod_disturbs_nothing(node, shared_host):
     engine, old = node.engine_pid(), node.gpuhook_pod()
     with gpu_pod(node, shared_host.gpus[0], "steady"), calling_the_runtime():
         old.delete()
-        assert READY.exists()
         assert "is already" in node.gpuhook_pod(other_than=old).logs("gpuhook")
     assert node.engine_pid() == engine
 
@@ -118,7 +119,7 @@ def import_variant(node, tag):
     """The image of a release whose bundle differs by one file."""
     bundle, archive = STATE / "variant", STATE / "variant.tar"
     shutil.copytree(BUNDLE, bundle, symlinks=True)
-    (bundle / "variant").write_text(tag)
+    (bundle / "_internal/variant").write_text(tag)
     node.import_image(kube_node.build_image(bundle, archive, f"localhost/gpuhook:{tag}"))
     shutil.rmtree(bundle)
     archive.unlink()
@@ -131,7 +132,7 @@ def test_an_upgrade_and_its_rollback_disturb_nothing(node, shared_host):
     with gpu_pod(node, shared_host.gpus[0], "before") as before, calling_the_runtime():
         node.cluster.install_chart(image={"tag": "second"})
         pod = node.gpuhook_pod(other_than=pod)
-        assert (HOME / "current/variant").exists()
+        assert (HOME / "current/_internal/variant").exists()
         assert first.exists() and not long_unused.exists()
         assert before.exec("echo", "still here") == "still here\n"
         with gpu_pod(node, shared_host.gpus[1], "after"):
@@ -213,7 +214,7 @@ def test_a_pod_that_cannot_reach_the_node_is_told_why(node):
 def uninstall(node):
     node.cluster.helm("uninstall", "gpuhook")
     assert kube_node.CONFIG.read_text() == kube_node.CONTAINERD_CONFIG
-    assert not READY.exists()
+    assert not os.path.lexists(PLUGINS_CTK)
     assert not CONFIG.exists()
     assert not list(Path("/etc/systemd/system").glob("gpuhook*"))
     assert not list(Path("/usr/local/bin").glob("nvidia*"))
@@ -224,10 +225,14 @@ def uninstall(node):
 
 def test_an_uninstall_leaves_the_node_as_it_was(node):
     old = node.gpuhook_pod()
-    node.cluster.install_chart(config='# $(NODE_NAME)\n[gpuhook]\non-unavailable = "cpu"\n')
-    node.gpuhook_pod(other_than=old)
+    config = '# $(NODE_NAME)\n[gpuhook]\non-unavailable = "cpu"\n'
+    node.cluster.install_chart(config=config, readyFile=str(VALIDATORS))
+    assert "left to the GPU Operator" in node.gpuhook_pod(other_than=old).logs("gpuhook")
+    assert not VALIDATORS.exists()
+    write(VALIDATORS, "")
     assert CONFIG.read_text().endswith('\n# $(NODE_NAME)\n[gpuhook]\non-unavailable = "cpu"\n')
     uninstall(node)
+    VALIDATORS.unlink()
     assert not HOME.exists()
     assert not Path("/var/lib/gpuhook/store").exists()
     assert node.cluster.get("RuntimeClass", "nvidia") is None
@@ -265,7 +270,7 @@ def test_a_refused_uninstall_says_why_and_is_finished_on_the_node(node):
     command = ("node", "await", "--timeout=1", f"{NAMESPACE}/gpuhook-uninstall")
     said = run(BUNDLE / "bin/gpuhook", *command, env={"KUBECONFIG": kubeconfig}).stderr
     assert re.search(f"{NODE}: .*{kube_node.CONFIG} would still call gpuhook-runtime", said)
-    assert READY.exists()
+    assert PLUGINS_CTK.exists()
     node.cluster.kubectl("delete", "--cascade=foreground", "-f", hooks)
 
     write(kube_node.CONFIG, installed)

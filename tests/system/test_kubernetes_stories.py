@@ -25,7 +25,7 @@ pytestmark = [
 ]
 
 ROOT = Path("/run/nvidia/driver")
-READY = Path("/run/nvidia/validations/toolkit-ready")
+READY = Path(kube.GUEST_VALUES["readyFile"])
 PLUGIN_LABEL = "nvidia.com/gpu.deploy.device-plugin"
 
 

@@ -11,6 +11,7 @@ from hook.node import enter, setup
 from hook.node.bundles import Bundles
 
 DIRECTORY = "/opt/gpuhook"
+VALIDATIONS = "/run/nvidia/validations"
 API_SECONDS = 60
 
 
@@ -24,6 +25,15 @@ def _absolute(_: click.Context, __: click.Parameter, path: str) -> str:
     if path and not (path.startswith("/") and path.isprintable() and not {*'"\\*?[%'} & {*path}):
         raise click.BadParameter("give a plain absolute path.")
     return path and os.path.normpath(path)
+
+
+def _ready_file(context: click.Context, option: click.Parameter, path: str) -> str:
+    path = _absolute(context, option, path)
+    # `helm upgrade --reuse-values` brings such a path along, so it is no error.
+    if os.path.dirname(path).removeprefix("/var") == VALIDATIONS:
+        log.report(f"{path} is left to the GPU Operator's validator, which owns it")
+        return ""
+    return path
 
 
 def _object_name(_: click.Context, __: click.Parameter, text: str) -> tuple[str, str] | None:
@@ -45,10 +55,9 @@ directory_option = click.option(
 ready_file_option = click.option(
     "--ready-file",
     metavar="FILE",
-    default="/run/nvidia/validations/toolkit-ready",
-    show_default=True,
-    callback=_absolute,
-    help="The file that the GPU Operator's pods wait for.",
+    default="",
+    callback=_ready_file,
+    help="A file that is kept while the driver is usable.",
 )
 on_node_option = click.option("--on-node", is_flag=True, hidden=True)
 
@@ -64,6 +73,7 @@ def command() -> None:
 @click.option("--engine", "engines", metavar="NAME", multiple=True, help="As for install.")
 @click.option("--set-as-default", is_flag=True, help="As for install. Left out, it is undone.")
 @click.option("--enable-cdi", is_flag=True, help="As for install.")
+@click.option("--link-dir", metavar="DIR", default="", callback=_absolute, help="As for install.")
 @on_node_option
 @click.argument("watch_options", nargs=-1, metavar="[-- WATCH_OPTIONS]")
 def run(
@@ -72,12 +82,13 @@ def run(
     engines: tuple[str, ...],
     set_as_default: bool,
     enable_cdi: bool,
+    link_dir: str,
     on_node: bool,
     watch_options: tuple[str, ...],
 ) -> None:
     """Install gpuhook on this pod's node, and then watch. Ending it undoes nothing."""
     options = [f"--engine={name}" for name in engines] + ["--set-as-default"] * set_as_default
-    options += ["--enable-cdi"] * enable_cdi
+    options += ["--enable-cdi"] * enable_cdi + [f"--link-dir={link_dir}"] * bool(link_dir)
     ready = f"--ready-file={ready_file}"
     if not on_node:
         again = ["node", "run", "--on-node", f"--directory={directory}", ready, *options]
@@ -138,6 +149,15 @@ def uninstall(
         enter.continue_on_node(directory, ["node", "uninstall", *options])
     setup.take_turn()
     setup.uninstall(Bundles(directory), enter.own_bundle(), ready_file)
+
+
+@command.command("nvidia-toolkit", hidden=True)
+@click.option("--stage", type=click.Choice(["pod", "node", "resident"]), default="pod", hidden=True)
+def nvidia_toolkit(stage: str) -> None:
+    """Be the GPU Operator's toolkit. Its variables say how."""
+    from hook.cli import nvidia_toolkit
+
+    nvidia_toolkit.run(stage)
 
 
 @command.command("await", hidden=True)

@@ -1,0 +1,1 @@
+"""gpuhook as the GPU Operator's toolkit: the operator's variables, carried out on the node."""
