@@ -73,11 +73,20 @@ def uninstall(bundles: Bundles, bundle: Path, ready_file: str) -> None:
         if ready_file:
             files.remove(ready_file)
         chart_config.apply("")
-        _withdraw_links(bundles)
-        if reason := _why_still_needed(bundles):
+        for link in _leading_to(bundles, [PLUGINS_CTK]):
+            files.remove(link)
+        toolkit = Layout.beside(bundles)
+        # Once NVIDIA's toolkit has taken its place back, these are none.
+        toolkit_links = _leading_to(bundles, toolkit.programs())
+        if toolkit_links:
+            toolkit.withdraw()
+        if reason := _why_still_needed(bundles, toolkit_links):
+            # Not the toolkit's links: by the next boot, those may be NVIDIA's programs.
             _remove_at_boot([*map(str, bundles.paths()), store, *_links_in_use(bundles)])
             log.report(f"{reason}, so it stays until the next boot")
             return
+        for link in toolkit_links:
+            files.remove(link)
         shutil.rmtree(store, ignore_errors=True)
         with bundles.lock():
             bundles.remove()
@@ -99,29 +108,28 @@ def _link_for_plugin(bundles: Bundles) -> None:
         )
 
 
-def _withdraw_links(bundles: Bundles) -> None:
-    """Those that the install record does not have. One that a container calls stays."""
-    toolkit = Layout.beside(bundles)
-    toolkit.withdraw()
-    records = [*usage.container_records()]
-    for link in _leading_to(bundles, [PLUGINS_CTK, *toolkit.programs()]):
-        if not any(link in record for record in records):
-            files.remove(link)
-
-
 def _leading_to(bundles: Bundles, links: Sequence[str]) -> list[str]:
-    return [one for one in links if os.path.islink(one) and bundles.is_called_by(os.readlink(one))]
+    return [
+        link
+        for link in filter(os.path.islink, links)
+        if bundles.is_called_by(os.readlink(link)) or bundles.is_called_by(os.path.realpath(link))
+    ]
 
 
 def _links_in_use(bundles: Bundles) -> list[str]:
     """What `uninstall` has left, because containers or an engine still call the shim by it."""
     links = [f"{links_and_units.LINK_DIRECTORY}/{name}" for name in programs.SHIM_NAMES]
-    ours = _leading_to(bundles, [*links, PLUGINS_CTK, *Layout.beside(bundles).programs()])
+    ours = _leading_to(bundles, links)
     return [*ours, *filter(os.path.exists, [own.RUNTIMES_DIRECTORY])]
 
 
-def _why_still_needed(bundles: Bundles) -> str:
-    if _links_in_use(bundles) or any(map(bundles.is_called_by, usage.container_records())):
+def _why_still_needed(bundles: Bundles, toolkit_links: Sequence[str]) -> str:
+    # By their ends, since the engine may know the directory by another path.
+    ends = [os.path.join(*Path(link).parts[-2:]) for link in toolkit_links]
+    if _links_in_use(bundles) or any(
+        bundles.is_called_by(record) or any(end in record for end in ends)
+        for record in usage.container_records()
+    ):
         return f"running containers still need {bundles.directory} in order to stop"
     if waiting := install_record.InstallRecord(install_record.SYSTEM_DIRECTORY).parts:
         return f"{' and '.join(waiting)} may call {bundles.directory} until restarted"

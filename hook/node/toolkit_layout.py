@@ -60,19 +60,17 @@ class Layout:
     def add_hook(self, path: str) -> None:
         _put(path, hooks_d.entry(Document(path, None, "json"), self.program(HOOK), HOOK).after)
 
-    def remove_hooks(self, directories: Sequence[str] = _HOOK_DIRECTORIES, keep: str = "") -> None:
+    def remove_hooks(self, directories: Sequence[str], keep: str = "") -> None:
         for directory in directories:
             for path in (f"{directory}/{name}" for name in files.list_directory(directory)):
-                if path != keep and f'"{self.program(HOOK)}"' in files.read_text(path):
+                if path != keep and f'/toolkit/{HOOK}"' in files.read_text(path):
                     disk.write(path, None, is_link=False)
 
     def withdraw(self) -> None:
-        """All but the programs, unless NVIDIA's toolkit has taken the place back."""
-        hook = self.program(HOOK)
-        if os.path.islink(hook) and Bundles(self.home).is_called_by(os.readlink(hook)):
-            self.remove_hooks()
-            files.remove(self.config_file)
-            management.withdraw(os.path.dirname(cdi.SPEC_PATH))
+        """All but the programs, which running containers may need."""
+        self.remove_hooks(_HOOK_DIRECTORIES)
+        files.remove(self.config_file)
+        management.withdraw(os.path.dirname(cdi.SPEC_PATH))
 
 
 def _put(path: str, content: disk.Content) -> None:

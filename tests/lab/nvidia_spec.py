@@ -7,10 +7,11 @@ from tests.lab.base import BUNDLE, write
 LIB = "/usr/lib/x86_64-linux-gnu"
 
 
-def nvidias_edits(host, program):
+def nvidias_edits(host, program, driver=None):
     """The mounts and hooks of a spec from NVIDIA's generator: each file by itself."""
+    driver = driver or host.driver
     mounts = [
-        (str(host.driver.find(f"{stem}.so.{host.version}")), f"{LIB}/nv/{stem}.so.{host.version}")
+        (str(driver.find(f"{stem}.so.{host.version}")), f"{LIB}/nv/{stem}.so.{host.version}")
         for stem in ("libcuda", "libnvidia-ml")
     ]
     verbs = [

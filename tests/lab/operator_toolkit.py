@@ -121,8 +121,8 @@ def pod_spec(variables, tag=__version__):
     return {**spec, "hostPID": True, "volumes": volumes}
 
 
-def write_plugins_spec(host):
-    mounts, hooks = nvidias_edits(host, ["nvidia-cdi-hook"])
+def write_plugins_spec(host, driver):
+    mounts, hooks = nvidias_edits(host, ["nvidia-cdi-hook"], driver)
     program = {"hookName": "createContainer", "path": str(TOOLKIT / "nvidia-cdi-hook")}
     spec = {
         "cdiVersion": "0.5.0",
@@ -158,7 +158,7 @@ class NvidiasToolkit:
             write(f"{path}.real", _RUNTIME.format(python=sys.executable, plugin=PLUGIN_SPEC), 0o755)
             write(path, f'#!/bin/sh\n{path}.real "$@"\n', 0o755)
         write(SETTINGS, '[nvidia-container-runtime]\nmode = "cdi"\nruntimes = ["runc", "crun"]\n')
-        write(MANAGEMENT_SPEC, "cdiVersion: 0.5.0\nkind: management.nvidia.com/gpu\n")
+        write(MANAGEMENT_SPEC, PLUGIN_SPEC.read_text().replace("k8s.device-plugin", "management"))
         main = tomllib.loads(kube_node.CONFIG.read_text())
         write(kube_node.CONFIG, tomlkit.dumps({**main, "imports": [f"{DROP_IN.parent}/*.toml"]}))
         runtimes = runtimes_in(main)

@@ -14,6 +14,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 
 from hook.kube.cordon import ANNOTATION, MARKER, Mark
 from tests.lab import kube, kube_node
@@ -327,6 +328,21 @@ def test_a_leftover_uninstaller_spares_a_new_install(node):
     assert "so gpuhook stays" in pod.logs("uninstall")
     assert SHIM.exists()
     node.cluster.kubectl("delete", "-f", leftover)
+
+
+def test_openshift_may_admit_every_pod(node):
+    def rendered(*options):
+        text = node.cluster.helm("template", "gpuhook", kube.CHART, *options)
+        return [one for one in yaml.safe_load_all(text) if one]
+
+    assert "openshift" not in str(rendered())
+    objects = rendered("--api-versions=security.openshift.io/v1", "--set=eviction.enabled=true")
+    roles = {one["metadata"]["name"] for one in objects if "openshift" in str(one.get("rules"))}
+    bindings = [one for one in objects if one.get("roleRef", {}).get("name") in roles]
+    admitted = {subject["name"] for one in bindings for subject in one["subjects"]}
+    assert admitted == {
+        one["metadata"]["name"] for one in objects if one["kind"] == "ServiceAccount"
+    }
 
 
 def test_the_image_is_the_same_at_every_build(tmp_path):

@@ -19,6 +19,7 @@ from tests.system.test_kubernetes_chart import import_variant
 
 pytestmark = [pytest.mark.labs("v2-systemd"), pytest.mark.parts("kubernetes", "containerd")]
 
+HOME = ROOT / "gpuhook"
 HARDENED = {
     "ACCEPT_NVIDIA_VISIBLE_DEVICES_ENVVAR_WHEN_UNPRIVILEGED": "false",
     "ACCEPT_NVIDIA_VISIBLE_DEVICES_AS_VOLUME_MOUNTS": "true",
@@ -29,9 +30,9 @@ DEFAULTS = {**operator.ON_CONTAINERD, **operator.WITH_CDI}
 @pytest.fixture
 def node(host):
     host.uninstall()
-    host.driver = host.install(root=operator.DRIVER_ROOT)
+    driver = host.install(root=operator.DRIVER_ROOT)
     operator.validate_driver()
-    operator.write_plugins_spec(host)
+    operator.write_plugins_spec(host, driver)
     host.cleanups.callback(system.remove, ROOT, "/var/lib/gpuhook/install.json", "/run/containers")
     with kube.Cluster() as cluster, kube_node.Node(cluster) as node:
         for name in HANDLERS:
@@ -103,7 +104,7 @@ def test_adoption_and_the_way_back(node, host):
     # The resident follows the nodes, and watches.
     host.make_node("/dev/nvidia-caps/nvidia-cap7", host.majors["nvidia-caps"], 7)
     node.wait_for(lambda: "nvidia-cap7" in MANAGEMENT_SPEC.read_text(), "the spec to follow")
-    said(toolkit, "is loaded")
+    said(toolkit, "is ready")
     assert b"gpuhook_" in urllib.request.urlopen("http://127.0.0.1:9412/metrics").read()
 
     engine, files = node.engine_pid(), kube_node.CONFIG.read_text()
@@ -117,10 +118,12 @@ def test_adoption_and_the_way_back(node, host):
 
     toolkit.delete()
     nvidias.start()
+    assert is_well(old)
+    old.delete()
     back = workload(node, host.gpus[2], "back")
     assert "gpuhook" not in (back.bundle / "config.json").read_text()
     sh("systemctl", "daemon-reload")
-    assert is_well(new) and is_well(back) and old.is_undisturbed()
+    assert is_well(new) and is_well(back)
     new.delete()
     nvidias.stop()
     node.start_pod("last", pod_spec(grace=0))
@@ -144,23 +147,24 @@ def test_without_cdi_through_an_upgrade_and_a_removal(node, host):
     toolkit.delete()
     toolkit = start_toolkit(node, operator.ON_CONTAINERD, tag="second")
     said(toolkit, "is in place")
-    assert (ROOT / "gpuhook/current/_internal/variant").exists()
+    assert (HOME / "current/_internal/variant").exists()
     assert node.engine_pid() == engine and is_well(job)
-    doctor = json.loads(toolkit.exec(ROOT / "gpuhook/current/bin/gpuhook", "doctor", "--json"))
+    doctor = json.loads(toolkit.exec(HOME / "current/bin/gpuhook", "doctor", "--json"))
     assert "containerd is set up, with gpuhook as its default" in str(doctor)
 
     toolkit.delete()
     toolkit = start_toolkit(node, DEFAULTS)
     assert "containerd: restarted" in said(toolkit, "is in place")
+    classless["containers"][0]["command"] = []
     assert node.start_pod("later", classless).report().allowed_minors == set()
     toolkit.delete()
 
-    uninstall = ("gpuhook/current/bin/gpuhook", "node", "uninstall", f"--directory={ROOT}/gpuhook")
-    sh(ROOT / uninstall[0], *uninstall[1:])
+    uninstall = (HOME / "current/bin/gpuhook", "node", "uninstall", f"--directory={HOME}")
+    sh(*uninstall)
     assert kube_node.CONFIG.read_text() == original
     assert not CONFIG.exists() and not MANAGEMENT_SPEC.exists()
     job.delete()
-    sh(ROOT / uninstall[0], *uninstall[1:])
-    assert not (ROOT / "gpuhook").exists() and not [*TOOLKIT.glob("nvidia*")]
+    sh(*uninstall)
+    assert not HOME.exists() and not [*TOOLKIT.glob("nvidia*")]
     assert not Path("/etc/tmpfiles.d/gpuhook-removed.conf").exists()
     node.start_pod("afterwards", pod_spec(grace=0))

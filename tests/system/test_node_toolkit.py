@@ -11,7 +11,7 @@ import pytest
 
 from tests.lab import engines as lab_engines
 from tests.lab import operator_toolkit as operator
-from tests.lab import system
+from tests.lab import spec, system
 from tests.lab.base import BUNDLE, checked, run, sh, wait_for, write
 from tests.lab.containers import runtime_program
 from tests.lab.engines import refusal, report_of
@@ -125,6 +125,13 @@ def test_a_bundle_is_not_copied_into_itself(host):
     assert sorted(os.listdir(copy)) == sorted(os.listdir(BUNDLE))
 
 
+def from_the_plugins_spec(host, containers, runtime):
+    container = with_nvidias_edits(host, containers, runtime=runtime)
+    if {"type": "cgroup"} not in container.spec["linux"]["namespaces"]:
+        container.spec["linux"]["namespaces"].append({"type": "cgroup"})
+    return container
+
+
 @pytest.mark.labs("v1-systemd", "v2-systemd")
 @pytest.mark.parametrize("runtime", ["runc-1.1.5"])
 def test_access_from_the_plugins_spec_lasts(host, containers, runtime):
@@ -132,12 +139,9 @@ def test_access_from_the_plugins_spec_lasts(host, containers, runtime):
     denials = {}
     for has_hooks in True, False:
         shutil.rmtree("/dev/char", ignore_errors=True)
-        container = with_nvidias_edits(host, containers, runtime=runtime)
+        container = from_the_plugins_spec(host, containers, runtime)
         if not has_hooks:
             del container.spec["hooks"]
-        container.spec["linux"]["namespaces"] += [{"type": "cgroup"}] * (
-            {"type": "cgroup"} not in container.spec["linux"]["namespaces"]
-        )
         container.watch(granted, other)
         for _ in range(2):
             systemctl("daemon-reload")
@@ -146,3 +150,18 @@ def test_access_from_the_plugins_spec_lasts(host, containers, runtime):
         assert not wrongful
         container.delete()
     assert denials[True] == 0 < denials[False]
+
+
+@pytest.mark.slow
+@pytest.mark.labs("v2-systemd")
+@pytest.mark.parametrize("runtime", ["runc", "crun"])
+def test_the_plugins_container_is_granted_no_more_than_it_had(host, containers, runtime):
+    gpu, container = host.gpus[2], from_the_plugins_spec(host, containers, runtime)
+    # A node that the engine lists and does not allow.
+    container.spec["linux"]["devices"].append(spec.device(host.gpus[3].node))
+    container.watch(gpu.minor, host.gpus[3].minor)
+    for _ in range(3):
+        systemctl("daemon-reload")
+    assert container.counts()[1:] == (0, 0)
+    grant = json.loads(os.getxattr(container.cgroup, "trusted.gpuhook.grant"))
+    assert grant["nodes"] == [[str(gpu.node), 195, gpu.minor]]

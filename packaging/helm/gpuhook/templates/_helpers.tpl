@@ -66,6 +66,13 @@ annotations:
   helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 {{- end -}}
 
+{{- define "gpuhook.openshiftRule" -}}
+- apiGroups: [security.openshift.io]
+  resources: [securitycontextconstraints]
+  resourceNames: [privileged]
+  verbs: [use]
+{{- end -}}
+
 {{- define "gpuhook.evictors" -}}
 - kind: ServiceAccount
   name: {{ include "gpuhook.name" . }}-driver

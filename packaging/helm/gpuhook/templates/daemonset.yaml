@@ -48,6 +48,12 @@ spec:
             - --enable-cdi
             {{- end }}
             {{- end }}
+            {{- if .Values.enableCdi }}
+            - --enable-cdi
+            {{- end }}
+            {{- with .Values.linkDirectory }}
+            - --link-dir={{ . }}
+            {{- end }}
             - --
             - --interval={{ .Values.watch.intervalSeconds | int }}
             - --listen={{ contains ":" .Values.metrics.address | ternary "[%s]" "%s" | replace "%s" .Values.metrics.address }}:{{ .Values.metrics.port | int }}

@@ -15,6 +15,9 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list]
+  {{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}
+  {{- include "gpuhook.openshiftRule" . | nindent 2 }}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
