@@ -340,6 +340,7 @@ def test_openshift_may_admit_every_pod(node):
     roles = {one["metadata"]["name"] for one in objects if "openshift" in str(one.get("rules"))}
     bindings = [one for one in objects if one.get("roleRef", {}).get("name") in roles]
     admitted = {subject["name"] for one in bindings for subject in one["subjects"]}
+    assert len(admitted) == 3
     assert admitted == {
         one["metadata"]["name"] for one in objects if one["kind"] == "ServiceAccount"
     }
