@@ -10,7 +10,7 @@ from hook import config, log
 from hook.cli import changes
 from hook.errors import GpuhookError, describe
 from hook.node import enter, setup
-from hook.node.toolkit import devices, install, settings, variables
+from hook.node.toolkit import devices, install, pid_file, settings, variables
 from hook.node.toolkit.variables import Wishes
 from hook.node.toolkit_layout import Layout
 from hook.watch import loop, server
@@ -33,7 +33,7 @@ def run(stage: str) -> None:
         _stay(wishes, address)
     for warning in wishes.warnings:
         log.report(f"warning: {warning}")
-    install.lock_pid_file(wishes.pid_file)
+    pid_file.take(wishes.pid_file)
     setup.take_turn(wait=False)
     changes.show(install.install(wishes, enter.own_bundle()), as_json=False, dry_run=False)
     log.report("the toolkit is in place")

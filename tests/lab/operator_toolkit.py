@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -151,8 +152,12 @@ class NvidiasToolkit:
         self._node = node
 
     def start(self):
-        self._lock = write(PID_FILE, "").open()
-        fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # It needs the lock, and then lets it slip.
+        with write(PID_FILE, "").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        program = write(STATE / "nvidia-toolkit", "#!/bin/sh\nread line\n", 0o755)
+        self._process = subprocess.Popen([program], stdin=subprocess.PIPE)
+        PID_FILE.write_text(f"{self._process.pid}\n")
         shutil.rmtree(TOOLKIT, ignore_errors=True)
         for path in HANDLERS.values():
             write(f"{path}.real", _RUNTIME.format(python=sys.executable, plugin=PLUGIN_SPEC), 0o755)
@@ -176,7 +181,7 @@ class NvidiasToolkit:
         write(kube_node.CONFIG, tomlkit.dumps(main))
         self._node.systemctl("restart", "containerd")
         PID_FILE.unlink()
-        self._lock.close()
+        self._process.communicate()
 
 
 def runtimes_in(config):

@@ -1,9 +1,8 @@
 """Taking the toolkit's place on the node. Each step leaves the node able to start pods."""
 
-import os
 from pathlib import Path
 
-from hook import config, files, log
+from hook import config, log
 from hook.cdi import management
 from hook.cdi.refresh import refresh
 from hook.engines.base import Engine
@@ -15,30 +14,6 @@ from hook.node.bundles import Bundles
 from hook.node.toolkit import devices, engine, settings
 from hook.node.toolkit.variables import Wishes
 from hook.node.toolkit_layout import Layout
-
-# NVIDIA's pod restarts the engine as it ends.
-_HANDOVER_SECONDS = 120
-
-
-def lock_pid_file(path: str) -> None:
-    """NVIDIA's toolkit locks it too. The lock lasts through an exec, until the process ends."""
-    files.make_directories(os.path.dirname(path))
-    while True:
-        try:
-            lock = files.lock(path, wait=False)
-        except BlockingIOError:
-            log.report(f"waiting for the toolkit that holds {path} to end")
-            try:
-                lock = files.lock(path, seconds=_HANDOVER_SECONDS)
-            except TimeoutError:
-                raise setup.NodeError(f"another toolkit holds {path}", "stop its pod") from None
-        # NVIDIA's removes the file before it lets go.
-        if os.fstat(lock).st_nlink:
-            break
-        os.close(lock)
-    os.ftruncate(lock, 0)
-    files.write_all(lock, f"{os.getpid()}\n".encode())
-    os.set_inheritable(lock, True)
 
 
 def install(wishes: Wishes, bundle: Path) -> list[Change]:
