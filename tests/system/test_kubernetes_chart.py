@@ -227,9 +227,12 @@ def uninstall(node):
 def test_an_uninstall_leaves_the_node_as_it_was(node):
     old = node.gpuhook_pod()
     config = '# $(NODE_NAME)\n[gpuhook]\non-unavailable = "cpu"\n'
-    node.cluster.install_chart(config=config, readyFile=str(VALIDATORS))
+    values = {"readyFile": str(VALIDATORS), "linkDirectory": "/usr/local/sbin", "enableCdi": True}
+    node.cluster.install_chart(config=config, **values)
     assert "left to the GPU Operator" in node.gpuhook_pod(other_than=old).logs("gpuhook")
     assert not VALIDATORS.exists()
+    assert os.path.islink("/usr/local/sbin/nvidia-container-runtime")
+    assert "enable_cdi = true" in kube_node.CONFIG.read_text()
     write(VALIDATORS, "")
     assert CONFIG.read_text().endswith('\n# $(NODE_NAME)\n[gpuhook]\non-unavailable = "cpu"\n')
     uninstall(node)

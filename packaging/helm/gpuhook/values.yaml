@@ -14,12 +14,16 @@ engines: []
 # Use gpuhook for every pod, not only for those with `runtimeClassName: nvidia`.
 # Turning it on or off restarts the engine. Pods keep running.
 setAsDefault: false
+# Turn CDI on in containerd 1.7, for NVIDIA's device plugin with a CDI strategy.
+enableCdi: false
+# Where NVIDIA's program names are linked, if not in /usr/local/bin. k3s and RKE2 need it on their PATH.
+linkDirectory: ""
 
 # The text of the nodes' /etc/gpuhook/config.toml. If empty, each node's own file applies.
 config: ""
 
-# Written once the driver is usable. The GPU Operator's pods wait for it. "" writes none.
-readyFile: /run/nvidia/validations/toolkit-ready
+# A file to keep on the node while the driver is usable, for pods of yours to wait for.
+readyFile: ""
 
 # Offer nvidia.com/gpu to the kubelet, in place of NVIDIA's device plugin. See docs/device-plugin.md.
 devicePlugin:
