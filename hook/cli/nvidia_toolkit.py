@@ -13,7 +13,8 @@ from hook.node import enter, setup
 from hook.node.toolkit import devices, install, pid_file, settings, variables
 from hook.node.toolkit.variables import Wishes
 from hook.node.toolkit_layout import Layout
-from hook.watch import loop, server
+from hook.resident import server
+from hook.watch import loop
 
 ROUND_SECONDS = 60
 # The operator's pods restart soon after it has changed the MIG partitions.
