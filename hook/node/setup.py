@@ -80,7 +80,7 @@ def uninstall(bundles: Bundles, bundle: Path, ready_file: str) -> None:
         toolkit_links = _leading_to(bundles, toolkit.programs())
         if toolkit_links:
             toolkit.withdraw()
-        if reason := _why_still_needed(bundles, toolkit_links):
+        if reason := _why_still_needed(bundles):
             # Not the toolkit's links: by the next boot, those may be NVIDIA's programs.
             _remove_at_boot([*map(str, bundles.paths()), store, *_links_in_use(bundles)])
             log.report(f"{reason}, so it stays until the next boot")
@@ -123,13 +123,14 @@ def _links_in_use(bundles: Bundles) -> list[str]:
     return [*ours, *filter(os.path.exists, [own.RUNTIMES_DIRECTORY])]
 
 
-def _why_still_needed(bundles: Bundles, toolkit_links: Sequence[str]) -> str:
-    # By their ends, since the engine may know the directory by another path.
-    ends = [os.path.join(*Path(link).parts[-2:]) for link in toolkit_links]
-    if _links_in_use(bundles) or any(
-        bundles.is_called_by(record) or any(end in record for end in ends)
-        for record in usage.container_records()
-    ):
+def _calls(record: str, bundles: Bundles) -> bool:
+    """Directly, or by a link to the shim, wherever that is."""
+    shims = filter(programs.has_shim_name, filter(os.path.isabs, record.split("\n")))
+    return any(map(bundles.is_called_by, [record, *map(os.path.realpath, shims)]))
+
+
+def _why_still_needed(bundles: Bundles) -> str:
+    if _links_in_use(bundles) or any(_calls(one, bundles) for one in usage.container_records()):
         return f"running containers still need {bundles.directory} in order to stop"
     if waiting := install_record.InstallRecord(install_record.SYSTEM_DIRECTORY).parts:
         return f"{' and '.join(waiting)} may call {bundles.directory} until restarted"

@@ -231,7 +231,6 @@ def test_an_uninstall_leaves_the_node_as_it_was(node):
     node.cluster.install_chart(config=config, **values)
     assert "left to the GPU Operator" in node.gpuhook_pod(other_than=old).logs("gpuhook")
     assert not VALIDATORS.exists()
-    assert os.path.islink("/usr/local/sbin/nvidia-container-runtime")
     assert "enable_cdi = true" in kube_node.CONFIG.read_text()
     write(VALIDATORS, "")
     assert CONFIG.read_text().endswith('\n# $(NODE_NAME)\n[gpuhook]\non-unavailable = "cpu"\n')

@@ -118,12 +118,10 @@ def test_adoption_and_the_way_back(node, host):
 
     toolkit.delete()
     nvidias.start()
-    assert is_well(old)
-    old.delete()
     back = workload(node, host.gpus[2], "back")
     assert "gpuhook" not in (back.bundle / "config.json").read_text()
     sh("systemctl", "daemon-reload")
-    assert is_well(new) and is_well(back)
+    assert is_well(old) and is_well(new) and is_well(back)
     new.delete()
     nvidias.stop()
     node.start_pod("last", pod_spec(grace=0))
@@ -163,6 +161,7 @@ def test_without_cdi_through_an_upgrade_and_a_removal(node, host):
     sh(*uninstall)
     assert kube_node.CONFIG.read_text() == original
     assert not CONFIG.exists() and not MANAGEMENT_SPEC.exists()
+    assert Path(HANDLERS["nvidia"]).exists()
     job.delete()
     sh(*uninstall)
     assert not HOME.exists() and not [*TOOLKIT.glob("nvidia*")]

@@ -105,13 +105,15 @@ def test_the_charts_pod_reaches_a_distribution(host, engines, name):
     engines.start_distribution(name)
     home, ready = host.scratch / "opt/gpuhook", host.scratch / "ready"
     options = (f"--directory={home}", f"--ready-file={ready}")
-    command = (BUNDLE / "bin/gpuhook", "node", "run", *options, "--set-as-default")
+    links = "--link-dir=/usr/local/sbin"
+    command = (BUNDLE / "bin/gpuhook", "node", "run", *options, "--set-as-default", links)
     with subprocess.Popen([*command, "--", "--listen=off"]) as pod:
         try:
             wait_for(ready.exists, "the pod to watch")
         finally:
             pod.terminate()
     assert engines.logged_default(name) == "nvidia"
+    assert os.path.islink("/usr/local/sbin/nvidia-container-runtime")
     sh(BUNDLE / "bin/gpuhook", "node", "uninstall", *options)
     assert engines.logged_default(name) == "runc" and not home.exists()
 
