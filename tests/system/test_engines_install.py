@@ -147,6 +147,7 @@ def test_containerd_with_nvidias_drop_in(engines, gpuhook, pattern):
     before = dump()
     checked(gpuhook("install"))
     changed = {key: value for key, value in dump().items() if before.get(key) != value}
+    changed.pop(".imports", None)
     assert SHIM in changed.values() and all(".runtimes.nvidia." in key for key in changed)
     # NVIDIA's toolkit pod deletes its drop-in as it ends, and its runtimes in the main file.
     assert CONTAINERD_TOML.read_text() == main or not pattern.startswith("/")

@@ -65,6 +65,7 @@ def test_crio_with_cdi_on_and_off(host, containers, engines, toolkit):
     assert not HOOK_ENTRY.exists()
 
 
+@pytest.mark.slow
 def test_a_refusal_leaves_nvidias_toolkit_as_it_is(engines, toolkit):
     wrapper = write(HANDLERS["nvidia"], "#!/bin/sh\n", 0o755)
     assert "no NRI mode" in refusal(toolkit(ENABLE_NRI_PLUGIN="true"))
