@@ -34,12 +34,15 @@ def grant(pid: int, given: Grant, guard: bool, spec: Spec | None) -> None:
     if spec and files.read_text(f"/proc/{pid}/cgroup") == files.read_text("/proc/self/cgroup"):
         return  # The runtime manages no cgroups, and this one is its caller's.
     try:
-        cgroup = cgroups.locate(pid, subgroup(spec))
-        if cgroup.unit:
-            host_nodes.link_by_number(given.nodes)
-        cgroups.allow(cgroup, [*map(rule_for, given.nodes)], policy=policy_of(spec), guard=guard)
+        grant_to(cgroups.locate(pid, subgroup(spec)), given, guard, spec)
     except OSError as error:
         raise ContainerError(f"cannot allow the devices in the cgroup: {describe(error)}") from None
+
+
+def grant_to(cgroup: cgroups.Cgroup, given: Grant, guard: bool, spec: Spec | None) -> None:
+    if cgroup.unit:
+        host_nodes.link_by_number(given.nodes)
+    cgroups.allow(cgroup, [*map(rule_for, given.nodes)], policy=policy_of(spec), guard=guard)
     if earlier := grants.read(cgroup.path):
         nodes = {node.path: node for node in (*earlier.nodes, *given.nodes)}
         given = given.replace(nodes=[*nodes.values()], devices={**earlier.devices, **given.devices})

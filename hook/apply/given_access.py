@@ -11,6 +11,7 @@ import os
 import cgroups
 from hook import files, log, oci, paths
 from hook.apply import access
+from hook.apply.grant import Grant
 from hook.driver.nodes import Node
 from hook.errors import GpuhookError, describe
 from hook.linux import syscalls
@@ -38,7 +39,7 @@ def given_nodes(spec: oci.Spec) -> list[Node]:
 def keep(pid: int, spec: oci.Spec, config: Config) -> None:
     """From the runtime's own namespaces."""
     if nodes := _to_keep(spec, config):
-        access.grant(pid, nodes, config.guard_cgroup, spec)
+        access.grant(pid, Grant(nodes), config.guard_cgroup, spec)
 
 
 def keep_from_inside(pid: int, spec: oci.Spec, config: Config) -> None:
@@ -55,7 +56,7 @@ def keep_from_inside(pid: int, spec: oci.Spec, config: Config) -> None:
         cgroup = cgroups.locate(pid, access.subgroup(spec))
         # Any other scope is the engine's, or a login session's.
         if cgroup.unit.endswith(f"{_scope_name(spec)}.scope"):
-            access.grant_to(cgroup, nodes, config.guard_cgroup, spec)
+            access.grant_to(cgroup, Grant(nodes), config.guard_cgroup, spec)
     except (OSError, ValueError, GpuhookError) as error:
         log.to_stderr(f"nvidia-cdi-hook: warning: GPU access may not last: {describe(error)}")
 

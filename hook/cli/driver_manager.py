@@ -2,8 +2,10 @@
 
 import os
 
+import click
+
+from hook import config, log
 from hook.cli import verdicts
-from hook.cli.running import settings
 from hook.kube import identity
 from hook.node import enter
 from hook.upgrade.operator import manager, variables
@@ -16,6 +18,10 @@ def uninstall_driver(directory: str, is_on_node: bool) -> int:
     if not is_on_node:
         again = ["node", "driver-manager", "--on-node", "uninstall_driver"]
         enter.continue_on_node(directory, again)
-    outcome = manager.run(settings(), given)
+    # A broken file must not leave the node without a driver.
+    settings = config.load_or_last_good(click.get_current_context().meta.get("config", ""))
+    if settings.fault:
+        log.report(f"warning: {settings.fault}")
+    outcome = manager.run(settings, given)
     verdicts.show(outcome)
     return verdicts.EXIT_STATUS[outcome.verdict]

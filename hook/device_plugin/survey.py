@@ -3,23 +3,25 @@
 import os
 import re
 
-from hook import cdi, files
+from hook import cdi, files, paths
 from hook.cdi import specs
 from hook.cdi.refresh import EVERYTHING, refresh
 from hook.config import Config
 from hook.device_plugin import engine, settings
 from hook.device_plugin.facts import Place, Survey
-from hook.driver import kernel, ready_driver, state, status
+from hook.driver import kernel, modprobe, ready_driver, state, status
 from hook.driver.gpus import cache
 from hook.driver.gpus.inventory import NVML, Gpu
 from hook.errors import GpuhookError, describe
 
 _NEED = EVERYTHING.replace(may_wake=False)
+_SEEN = "device-plugin-surveyed"
 
 
 def take(config: Config, config_path: str) -> Survey:
     if config.fault:
         return Survey(describe(config.fault))
+    _load_once_per_boot(config)
     errors = []
     try:
         if pending := refresh(config, config_path, _NEED).pending:
@@ -42,6 +44,16 @@ def take(config: Config, config_path: str) -> Survey:
         unusable_strategies=_unusable_strategies(config),
         errors=errors,
     )
+
+
+def _load_once_per_boot(config: Config) -> None:
+    """Some hosts load the module on first use, which never comes while no GPU is offered."""
+    if os.path.exists(f"{paths.run_dir()}/{_SEEN}"):
+        return
+    was_loaded = any(name.startswith("gpus-") for name in files.list_directory(paths.run_dir()))
+    if not was_loaded and state.observe(config, read_only=True).loadable == "nvidia":
+        modprobe.load("nvidia")
+    paths.remember(_SEEN, b"")
 
 
 def place_of(gpu: Gpu, devices: str = kernel.PCI_DEVICES) -> Place:

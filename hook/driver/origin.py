@@ -28,6 +28,14 @@ def of(config: Config, version: str) -> str:
     return HOST if search.installed_versions("/", config) else UNKNOWN
 
 
+def is_surely_the_hosts(config: Config, version: str) -> bool:
+    """Where a driver container may have loaded it, stray libraries on the host prove nothing."""
+    if version in search.installed_versions(manifest.OPERATOR_ROOT, config):
+        return host_can_load(config, version)
+    is_upgraded = bool(module_files()) and of(config, version) == HOST
+    return is_upgraded or version in search.installed_versions("/", config)
+
+
 def host_can_load(config: Config, version: str = "") -> bool:
     """Whether the host has a whole driver, of that version if one is given.
 

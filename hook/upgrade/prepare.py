@@ -24,11 +24,12 @@ def observe(config: Config, options: Options) -> Facts:
     if not kernel.init_state():
         return Facts(None, options.goes_by_digest() and origin.host_can_load(config))
     loaded = kernel.module_version()
-    if options.goes_by_digest() and driver_container.has_loaded_a_module():
-        # Libraries that merely lie on the host do not make that container's module the host's.
+    if not options.goes_by_digest():
+        is_hosts = origin.of(config, loaded) == origin.HOST
+    elif driver_container.has_loaded_a_module():
         is_hosts = origin.host_can_load(config, loaded)
     else:
-        is_hosts = origin.of(config, loaded) == origin.HOST
+        is_hosts = origin.is_surely_the_hosts(config, loaded)  # Some containers store nothing.
     return Facts(loaded, is_hosts, driver_container.stored_digest())
 
 

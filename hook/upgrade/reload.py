@@ -9,6 +9,7 @@ from hook.containers import health
 from hook.driver import kernel, origin
 from hook.driver.gpus import cache
 from hook.errors import GpuhookError, UnavailableError
+from hook.kube.stopping import StopSignals
 from hook.record import Record
 from hook.upgrade import freeing, holders, next_module, services, unloading
 from hook.upgrade.decision import BUSY, Options
@@ -70,18 +71,23 @@ def carry_out(config: Config, config_path: str, options: Options) -> Reloaded:
     units = [one for one in services.UNITS if one in (*result.services, *earlier.get("units", ()))]
     dependents = [module.name for module in reversed(result.holders.modules)]
     modules = [*dict.fromkeys(["nvidia", *earlier.get("modules", ()), *dependents])]
-    failed: list[str] = []
+    for warning in result.warnings:
+        log.report(f"warning: {warning}")
+    signals = StopSignals()
     with unloading.close_gate(options.timeout):
         document = {"format": _FORMAT, "units": units, "modules": modules}
         files.write_atomic(_UNFINISHED, jsonio.dumps(document))
+        signals.catch()
         try:
             if result.verdict == RELOAD:
                 services.stop(result.services)
                 result = _unload(result, options)
-            result = result.replace(problems=_load(modules))
         finally:
-            failed = services.start(units) if kernel.init_state() else []
-        files.remove(_UNFINISHED)
+            # Even after a signal, as from a dropped ssh session, the host gets a driver back.
+            with signals.winding_up():
+                result = result.replace(problems=_load(modules))
+                failed = services.start(units)
+                files.remove(_UNFINISHED)
     problems = [*result.problems, *(f"{unit} did not start; see its journal" for unit in failed)]
     result = result.replace(services=units, problems=problems)
     if result.verdict != BUSY:
@@ -124,11 +130,10 @@ def _bring_up_to_date(result: Reloaded, config: Config, config_path: str) -> Rel
         problems += refreshed.notes if refreshed.pending or refreshed.driver != "ready" else []
     repaired = []
     for before in health.examine(config):
-        after = before if before.status == "ok" else health.repair(before, config)
+        after = health.repair(before, config)
         if after.status != "ok":
-            problems.append(
-                f"container {before.container.id[:12]} is not well; see `gpuhook check`"
-            )
+            why = after.problem or "; ".join(one.message for one in after.problems)
+            problems.append(f"container {after.container.name or after.container.id[:12]}: {why}")
         elif after is not before:
             repaired.append(before.container.id)
     message = f"driver {now} is loaded"

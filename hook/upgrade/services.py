@@ -23,8 +23,9 @@ def running() -> list[str]:
 
 def stop(units: Sequence[str]) -> None:
     for unit in reversed(units):
-        _systemctl("stop", unit)
-        log.report(f"stopped {unit}")
+        # Or whatever requires it would stop too, such as the kubelet, and stay so.
+        is_stopped = _systemctl("stop", "--job-mode=ignore-dependencies", unit)
+        log.report(f"{'stopped' if is_stopped else 'could not stop'} {unit}")
 
 
 def start(units: Sequence[str]) -> list[str]:
@@ -35,5 +36,5 @@ def start(units: Sequence[str]) -> list[str]:
     return failed
 
 
-def _systemctl(verb: str, unit: str) -> bool:
-    return not daemons.run("systemctl", verb, unit, seconds=daemons.RESTART_SECONDS).returncode
+def _systemctl(*words: str) -> bool:
+    return not daemons.run("systemctl", *words, seconds=daemons.RESTART_SECONDS).returncode

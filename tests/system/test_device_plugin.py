@@ -103,3 +103,12 @@ def test_it_never_holds_a_real_module(host, gpuhook):
     assert not os.path.exists("/sys/module/nvidia")
     host.load()
     plugin.until_healthy(8)
+
+
+def test_it_loads_a_hosts_module_once_in_a_boot(host, gpuhook):
+    calls = host.scratch / "calls"
+    modprobe = write(host.scratch / "bin/modprobe", f"#!/bin/sh\necho $* >>{calls}\n", 0o755)
+    host.unload()
+    for _ in range(2):
+        gpuhook("device-plugin", "--once", env={"PATH": str(modprobe.parent)})
+    assert calls.read_text() == "-b nvidia\n"

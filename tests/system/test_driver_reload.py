@@ -97,6 +97,9 @@ def test_from_535_to_550_under_a_running_container(host, containers, gpuhook):
     host.cleanups.callback(service.unlink)
     host.cleanups.callback(run, "systemctl", "stop", service.name)
     sh("systemctl", "start", service.name)
+    needs = "[Unit]\nRequires=nvidia-persistenced.service\n[Service]\nExecStart=sleep 9999\n"
+    host.cleanups.callback(write("/run/systemd/system/slurmd.service", needs).unlink)
+    sh("systemctl", "start", "slurmd")
     daemon = sh("systemctl", "show", "-P", "MainPID", service.name)
     stubborn = hold(host, "/dev/nvidia0", stubborn=True)
 
@@ -111,7 +114,7 @@ def test_from_535_to_550_under_a_running_container(host, containers, gpuhook):
     done = answer(run("cat", stdin=reloading.stdout))
     assert (reloading.wait(), done["problems"], done["services"]) == (0, [], [service.name])
     assert idle.id in done["repaired"]
-    assert sh("systemctl", "is-active", service.name) == "active\n"
+    assert sh("systemctl", "is-active", service.name, "slurmd").split() == ["active"] * 2
     for report, index in (idle.report(), 2), (late.result(), 1):
         assert_gets(report, host, index)
         assert report.cuda_version == 12040

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import kube, kube_node, system
+from tests.lab import kube, kube_node, kube_plugin, system
 from tests.lab import operator_toolkit as operator
 from tests.lab.base import sh
 from tests.lab.host import CONFIG
@@ -167,3 +167,23 @@ def test_without_cdi_through_an_upgrade_and_a_removal(node, host):
     assert not HOME.exists() and not [*TOOLKIT.glob("nvidia*")]
     assert not Path("/etc/tmpfiles.d/gpuhook-removed.conf").exists()
     node.start_pod("afterwards", pod_spec(grace=0))
+
+
+@pytest.mark.slow
+def test_the_charts_device_plugin_beside_the_toolkit(host):
+    host.uninstall()
+    host.install(root=operator.DRIVER_ROOT)
+    operator.validate_driver()
+    host.cleanups.callback(system.remove, ROOT, "/var/lib/gpuhook/install.json", "/run/containers")
+    with (
+        kube.Cluster(controllers=True, scheduler=True) as cluster,
+        kube_plugin.Node(cluster) as node,
+    ):
+        said(start_toolkit(node, DEFAULTS), "is in place")
+        engine = node.engine_pid()
+        cluster.install_chart(devicePlugin={"enabled": True}, setUpNodes=False, directory=str(HOME))
+        node.await_offer({kube_plugin.GPU: (8, 8)})
+        report = node.schedule("job", {kube_plugin.GPU: 2}).report()
+        assert (len(report.allowed_minors), report.cuda_version) == (2, 12040)
+        cluster.helm("uninstall", "gpuhook")
+        assert node.engine_pid() == engine and (HOME / "current").exists()

@@ -98,6 +98,7 @@ def test_what_the_manager_decides(facts, environment, expected):
         (OLD, [OLD], True, "a\n", True),
         (OLD, [OLD], False, "a\n", False),
         (NEW, [OLD], True, "a\n", False),
+        (NEW, [OLD], False, "", False),
     ],
 )
 def test_whose_driver_it_is(monkeypatch, tmp_path, loaded, libraries, has_module, state, is_hosts):

@@ -1,6 +1,5 @@
 import math
 import os
-import signal
 from typing import Any
 
 import click
@@ -200,7 +199,6 @@ def run_reload(
     elif os.geteuid() != 0:
         raise InputError("reload unloads kernel modules", "run it with sudo, or add --dry-run")
     else:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that services come back.
         result = reload.carry_out(settings(), cdi_output.named_config(), options)
     if as_json:
         output.print_json({"dry_run": dry_run, **plain(result)})
@@ -222,7 +220,10 @@ def _show_reload(result: reload.Reloaded, dry_run: bool) -> None:
     if result.verdict == decision.BUSY or (dry_run and result.holders.processes):
         output.print_line()
         verdicts.show_holders(result.holders)
-    for line in (*(f"warning: {warning}" for warning in result.warnings), *result.problems):
+    for line in (
+        *(f"warning: {warning}" for warning in result.warnings if dry_run),
+        *result.problems,
+    ):
         log.report(line)
 
 

@@ -7,6 +7,7 @@ import time
 import click
 
 from hook import log
+from hook.cli.help import Group
 from hook.node import enter, setup
 from hook.node.bundles import Bundles
 
@@ -15,7 +16,7 @@ VALIDATIONS = "/run/nvidia/validations"
 API_SECONDS = 60
 
 
-class NodeGroup(click.Group):
+class NodeGroup(Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         # The image's /usr/bin/driver-manager has `gpuhook node` for its interpreter.
         return super().get_command(ctx, os.path.basename(cmd_name))

@@ -35,20 +35,33 @@ class _Manager:
     """Closing `stack` restores the labels, lifts the cordon, and lets GPU containers start."""
 
     def __init__(self, config: Config, variables: Variables, stack: ExitStack) -> None:
-        self._variables, self._stack = variables, stack
-        options = variables.options
-        settling = options.replace(timeout=SETTLE_SECONDS)
-        facts = prepare.observe(config, settling)
-        if decide(options, facts).verdict in (INSTALL, UNLOAD) or gate.is_changing():
+        self._config, self._variables, self._stack = config, variables, stack
+        # Another run's cordon and labels are its own until it ends.
+        self._has_gate = gate.is_changing()
+        if self._has_gate:
             stack.enter_context(unloading.close_gate(SETTLE_SECONDS))
-            facts = prepare.observe(config, settling)
-        self._eviction = stack.enter_context(prepare.new_eviction(options, variables.selector))
+        eviction = prepare.new_eviction(variables.options, variables.selector)
+        self._eviction = stack.enter_context(eviction)
         self._operands = Operands(self._eviction, variables.custom_label)
+        self._decide()
+
+    def _decide(self) -> None:
+        options = self._variables.options
+        facts = prepare.observe(self._config, options.replace(timeout=SETTLE_SECONDS))
         facts = facts.replace(has_upgrade_controller=self._operands.has_upgrade_controller)
         self._decision = decide(options, facts)
         evicts = Step.EVICT in self._decision.steps
         self._options = options.replace(evict=evicts, force=options.force and evicts)
         self._outcome = Outcome(self._decision.verdict, self._decision.reason, facts.loaded)
+
+    def _close_gate(self) -> None:
+        """Not for a run that will come to nothing: meanwhile the node's GPUs count as unhealthy."""
+        if self._has_gate or self._decision.verdict not in (INSTALL, UNLOAD):
+            return
+        if Step.CHECK_HOLDERS in self._decision.steps:
+            self._check_holders()
+        self._stack.enter_context(unloading.close_gate(SETTLE_SECONDS))
+        self._decide()
 
     def run(self) -> Outcome:
         actions: dict[Step, Callable[[], None]] = {
@@ -68,6 +81,7 @@ class _Manager:
         if self._decision.verdict == UNLOAD:
             log.report(self._decision.reason)
         try:
+            self._close_gate()
             for step in self._decision.steps:
                 actions[step]()
         except _Busy as busy:
@@ -100,7 +114,8 @@ class _Manager:
         if not self._operands.has_upgrade_controller:
             return "stop them, or set ENABLE_GPU_POD_EVICTION=true"
         return (
-            "evicting is left to the operator's upgrade controller, so stop them, or call it with "
+            "evicting is left to the operator's upgrade controller, so stop them, or for pods with "
+            "a GPU limit call it with "
             f"`kubectl label --overwrite node {identity.node_name()} "
             "nvidia.com/gpu-driver-upgrade-state=upgrade-required`"
         )

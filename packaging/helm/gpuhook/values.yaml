@@ -6,6 +6,10 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
+# Install gpuhook on the nodes. Turn this off where it is the GPU Operator's toolkit, and the chart is
+# only for the device plugin or the rights to evict. `directory` is then /usr/local/nvidia/gpuhook.
+setUpNodes: true
+
 # Where gpuhook lives on each node. It must be writable and allow programs.
 directory: /opt/gpuhook
 

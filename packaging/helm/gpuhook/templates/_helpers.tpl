@@ -83,3 +83,8 @@ annotations:
   namespace: {{ .namespace | quote }}
 {{- end }}
 {{- end -}}
+
+{{/* `helm upgrade --reuse-values` from an earlier release has no such value. */}}
+{{- define "gpuhook.setsUpNodes" -}}
+{{- if ne (toString .Values.setUpNodes) "false" }}true{{ end }}
+{{- end }}

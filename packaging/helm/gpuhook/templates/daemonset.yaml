@@ -1,3 +1,4 @@
+{{- if include "gpuhook.setsUpNodes" . }}
 {{- range $key, $_ := include "gpuhook.labels" (list . "node") | fromYaml }}
 {{- if hasKey ($.Values.podLabels | default dict) $key }}
 {{- fail (printf "the chart sets the label %s itself; remove it from podLabels" $key) }}
@@ -88,3 +89,4 @@ spec:
           resources: {{- toYaml .Values.resources | nindent 12 }}
           securityContext:
             privileged: true
+{{- end }}

@@ -1,3 +1,4 @@
+{{- if include "gpuhook.setsUpNodes" . }}
 {{- $existing := lookup "node.k8s.io/v1" "RuntimeClass" "" "nvidia" }}
 {{- $owner := dig "metadata" "annotations" "meta.helm.sh/release-name" "" $existing }}
 {{- if and .Values.runtimeClass.create (or (not $existing) (eq $owner .Release.Name)) }}
@@ -7,4 +8,5 @@ metadata:
   name: nvidia
   labels: {{- include "gpuhook.labels" (list . "runtime") | nindent 4 }}
 handler: nvidia
+{{- end }}
 {{- end }}

@@ -1,3 +1,4 @@
+{{- if include "gpuhook.setsUpNodes" . }}
 {{- /* A pod cannot tell its own restart from an uninstall, so Helm starts these for the latter. */}}
 {{- $name := include "gpuhook.name" . }}
 apiVersion: v1
@@ -85,3 +86,4 @@ spec:
             - {{ .Release.Namespace }}/{{ $name }}-uninstall
           terminationMessagePolicy: FallbackToLogsOnError
           {{- include "gpuhook.unprivileged" . | nindent 10 }}
+{{- end }}
