@@ -107,7 +107,7 @@ def decode(record: Any) -> Grant | None:
         )
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
         return None
-    return given if given.nodes else None
+    return given if given.nodes or given.revoked else None
 
 
 def _nodes(rows: Any) -> list[Node]:

@@ -98,7 +98,10 @@ def _set_nodes(root: RunningRoot, nodes: Sequence[Node], gone: Sequence[Node]) -
     for node in (one for one in nodes if not has_node(image, one)):
         if root.can_mknod:
             root.unmount(node.path, _unless_a_volume(root))
-            make_node(node, *image.place(node.path))
+            try:
+                make_node(node, *image.place(node.path))
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, node.path) from None
         elif node.source:
             with trees.of_node(root.workshop, node.source) as tree:
                 root.make_mount_point(node.path, is_directory=False)

@@ -32,11 +32,14 @@ def examine(
     if everyone and (inventory := facts.renew(config, read_only)):
         now = facts.gather(config, inventory)
         everyone = [health.rejudged(one, now) for one in everyone]
+    # Among all containers first: one's name must not be taken for the start of another's id.
+    running = discovery.running(roots) if ids else []
+    named = {one.name for one in running} | {one.id for one in running}
     containers = [one.container for one in everyone]
     chosen = {
         container.cgroup.path
         for wanted in ids
-        for container in discovery.matching(wanted, containers, "GPU ")
+        for container in discovery.matching(wanted, containers, "GPU ", is_whole=wanted in named)
     }
     return config, [one for one in everyone if not ids or one.container.cgroup.path in chosen]
 

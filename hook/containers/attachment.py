@@ -37,6 +37,10 @@ def attach(
     with nullcontext() if dry_run else changes.locked():
         now = _examine(container, facts, config, dry_run)
         _require_fit_for_more(now, named, config)
+        # Once one of a GPU's instances is named, only those that are named are kept.
+        for gpu in alone.gpus:
+            held = judgement.held_migs(gpu, now.grant, facts)
+            wanted |= {mig.uuid: gpu.minor for mig in held if gpu.minor is not None}
         change = changes.decide(
             container,
             now.grant,

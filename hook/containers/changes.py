@@ -16,13 +16,14 @@ from hook.apply.grant import Grant
 from hook.config import Config
 from hook.containers import judgement, observation, succession
 from hook.containers.discovery import Container
-from hook.containers.facts import Facts, driver_of
+from hook.containers.facts import Facts, driver_of, is_gpu
 from hook.containers.observation import Observed
 from hook.driver import nodes as host_nodes
 from hook.driver.nodes import HostNodes, Node
 from hook.driver.store import manifest
 from hook.errors import ContainerError, GpuhookError, describe
 from hook.plan.model import Plan
+from hook.plan.root import application_profile
 from hook.request import builder, capabilities, environment
 from hook.request.model import FLAGS, Asked, Request
 
@@ -86,12 +87,28 @@ def decide(
     if not read_only:
         plan = plan.replace(nodes=host_nodes.create_missing(plan.nodes, config))
     new = succession.after(old, devices, plan, facts, is_adding)
+    plan = _showing_all_of(new, plan, facts)
     is_whole = seen.is_ours and seen.version == plan.version and not seen.lacks_files
     # A change of driver that was cut short may have mounted the directory, and no more.
     with_driver = is_first or bool(old.version and (not is_whole or old.unfinished == grant.DRIVER))
     if with_driver:
         new = succession.with_driver(new, plan)
     return Change(container, old, new, plan, facts, with_driver, seen.is_unfiltered)
+
+
+def _showing_all_of(given: Grant, plan: Plan, facts: Facts) -> Plan:
+    """A device that cannot be planned for now stays in procfs and in the EGL profile."""
+    minors = [node.minor for node in given.held() if is_gpu(node)]
+    gpus = facts.inventory.gpus if facts.inventory else ()
+    guarded = () if given.mig_management else map(facts.guarded_by, given.held())
+    shown = [
+        *plan.procfs,
+        *(f"gpus/{gpu.bus_id}" for gpu in gpus if gpu.minor in minors),
+        *(f"capabilities/{one.replace('/', '/mig/', 1)}" for one in guarded if one[:3] == "gpu"),
+    ]
+    profile = application_profile(minors)
+    mounts = [one.replace(text=profile) if one.text else one for one in plan.mounts]
+    return plan.replace(procfs=[*dict.fromkeys(shown)], mounts=mounts)
 
 
 def _request(

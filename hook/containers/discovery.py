@@ -73,14 +73,16 @@ def running(extra_roots: Sequence[str] = ()) -> list[Container]:
     return list(found.values())
 
 
-def matching(wanted: str, containers: Sequence[Container], kind: str = "") -> list[Container]:
+def matching(
+    wanted: str, containers: Sequence[Container], kind: str = "", is_whole: bool = False
+) -> list[Container]:
     """Those with this id, or else this name or pod, or else the one whose id begins so."""
     found = (
         [one for one in containers if one.id == wanted]
         or [one for one in containers if wanted and one.name == wanted]
         or [one for one in containers if wanted in one.naming.aliases]
     )
-    begun = [one for one in containers if wanted and one.id.startswith(wanted)]
+    begun = [one for one in containers if wanted and not is_whole and one.id.startswith(wanted)]
     if not found and len(begun) != 1:
         count = "several" if begun else "no"
         raise InputError(

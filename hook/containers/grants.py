@@ -10,12 +10,19 @@ from hook.apply.grant import Grant
 from hook.config import Config
 from hook.config.settings import CAPABILITIES
 from hook.containers.discovery import Container
+from hook.containers.facts import driver_of, is_gpu
+from hook.driver import ready_driver
+from hook.driver.gpus.inventory import Need
 from hook.driver.nodes import Node
 from hook.driver.store import manifest
+from hook.errors import ContainerError
 from hook.image.confined import Root
 from hook.oci import Spec
 from hook.request import builder, environment, flags
+from hook.request.devices import is_mig
 from hook.request.model import HOOK, Asked, Untouched
+
+_LOWEST_DYNAMIC_MAJOR = 234
 
 
 def granted(container: Container, config: Config, read_only: bool) -> Grant | None:
@@ -51,6 +58,7 @@ def _from_device_list(container: Container) -> list[Node]:
         for device in container.devices
         if device.get("type") == "c"
         and (path := str(device.get("path"))).startswith(("/dev/nvidia", "/dev/dri/"))
+        and _can_be_nvidias(path, device.get("major", 0))
     ]
     if not any(node.path.startswith("/dev/nvidia") for node in nodes):
         return []
@@ -75,16 +83,33 @@ def _from_hook(container: Container, spec: Spec, config: Config, read_only: bool
     except Untouched:
         return []
     passive = config.replace(wait_seconds=0, load_kmods=False)
-    request = request.replace(needed=())
+    need = Need(request.devices, any(map(is_mig, request.devices)), may_wake=False)
+    inventory = ready_driver(passive, (), need, read_only).inventory
+    named = inventory.look_up(request.devices)
+    # No plan has a faulty GPU, and the container still does.
+    meant = inventory.gpus if "all" in request.devices else [gpu for gpu, _ in named.values()]
+    sound = [name for name in request.devices if name not in named or not named[name][0].fault]
+    request = request.replace(devices=sound, needed=())
     plan = start.decide(request, start.Container(), passive, read_only, may_wake=False)
+    asked_for = {*(node.path for node in plan.nodes), *(f"/dev/nvidia{gpu.minor}" for gpu in meant)}
+    asked_for |= {path for path in mounted if "compute" in request.capabilities and "-uvm" in path}
     hosts = {os.stat(root).st_dev for root in _dev_directories(config) if os.path.isdir(root)}
-    return [
-        node
-        for node in plan.nodes
-        if (status := mounted.get(node.path))
-        and status.st_dev in hosts
-        and status.st_rdev == os.makedev(node.major, node.minor)
+    # By the numbers that they were mounted with, which may no longer be the driver's.
+    nodes = [
+        Node(path, os.major(status.st_rdev), os.minor(status.st_rdev), source=path)
+        for path, status in sorted(mounted.items())
+        if status.st_dev in hosts and _can_be_nvidias(path, os.major(status.st_rdev))
     ]
+    for node in (
+        one for one in nodes if is_gpu(one) and f"/dev/nvidia{one.minor}" not in asked_for
+    ):
+        raise ContainerError(f"its {node.path} is no longer a GPU that it asked for", "restart it")
+    return [node for node in nodes if node.path in asked_for]
+
+
+def _can_be_nvidias(path: str, major: int) -> bool:
+    """A user may give /dev/null in the place of a node that a program insists on."""
+    return major >= _LOWEST_DYNAMIC_MAJOR or not driver_of(Node(path, major, 0))
 
 
 def _dev_directories(config: Config) -> list[str]:

@@ -173,6 +173,9 @@ def _is_required(node: Node, given: Grant, facts: Facts) -> bool:
 
 
 def _of_driver(given: Grant, facts: Facts, seen: Observed) -> Iterator[Problem]:
+    if "nvidia-uvm" in {*map(driver_of, given.nodes)} - {*facts.majors}:
+        message = "cannot use CUDA: the nvidia-uvm module is not loaded"
+        yield Problem(NO_DRIVER, message, "run `gpuhook refresh`")
     if seen.version not in ("", facts.version) and (seen.is_ours or not given.version):
         message = f"has the libraries of driver {seen.version}, but {facts.version} is loaded"
         remedy = _REPAIR if seen.is_ours else "restart it, since gpuhook did not mount them"
@@ -197,6 +200,13 @@ def _of_gpus(given: Grant, facts: Facts) -> Iterator[Problem]:
             messages.append(f"has {gpu.label()}, which {gpu.fault}")
         elif not gpu and _is_gone(name, facts):
             messages.append(f"has {name}, which the driver no longer lists")
+    shut_out = [
+        gpu
+        for gpu, mig in found.values()
+        if gpu.migs and not mig and not held_migs(gpu, given, facts)
+    ]
+    if facts.knows_migs and not given.mig_management and len(shut_out) == len(given.devices):
+        messages += [f"has {gpu.label()}, but none of its MIG devices" for gpu in shut_out]
     for message in dict.fromkeys(messages):
         yield Problem(GPU, message, "run `gpuhook doctor`, or detach it and attach another")
 

@@ -1,6 +1,7 @@
 """One archive for a bug report. Its parts come from children, which a hung driver may stop."""
 
 import io
+import json
 import os
 import re
 import subprocess
@@ -9,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from hook import __version__, cdi, files, log, paths, programs
 from hook.driver import kernel, kernel_log
@@ -27,8 +29,7 @@ _COMMANDS = {
 _MARGIN_SECONDS = 2
 # A refusal repeats what the container asked for, and other messages put that in quotes.
 _FROM_A_CONTAINER = re.compile(
-    r"""(\b(?:input|device|requirement) error: )(?:[^"\\\n]|\\.)*"""
-    r"""|(?<![\w\\])(?:'(?:[^'"\\\n]|\\.)*'|\\"(?:[^"\\\n]|\\[^"])*\\")"""
+    r"""(\b(?:input|device|requirement) error: |could not create |(?<!\w)(?=['"])).*""", re.DOTALL
 )
 
 
@@ -37,7 +38,9 @@ def collect(config_flags: Sequence[str], seconds: float) -> tuple[bytes, list[st
     parts = dict(_from_files())
     gaps = []
     for name, text, gap in _from_commands(config_flags, seconds):
-        parts[f"{name}.json"] = without_requests(text) if name == "doctor" else text
+        parts[f"{name}.json"] = (
+            without_requests(text, indent=2) if name in ("doctor", "containers") else text
+        )
         gaps += [f"{name}: {gap}"] * bool(gap)
     try:
         lines = kernel_log.read_text().split("\n")
@@ -48,8 +51,18 @@ def collect(config_flags: Sequence[str], seconds: float) -> tuple[bytes, list[st
     return _archive(parts), gaps
 
 
-def without_requests(json_text: str) -> str:
-    return _FROM_A_CONTAINER.sub(lambda found: f"{found[1] or ''}[withheld]", json_text)
+def without_requests(json_text: str, indent: int | None = None) -> str:
+    """Each sentence ends where a container's words could begin. What is not JSON is left out."""
+
+    def cut(fields: dict[str, Any]) -> dict[str, Any]:
+        for key in {"msg", "message", "remedy", "problem"} & {*fields}:
+            fields[key] = _FROM_A_CONTAINER.sub(r"\1[withheld]", str(fields[key]), count=1)
+        return fields
+
+    try:
+        return json.dumps(json.loads(json_text, object_hook=cut), indent=indent) + "\n"
+    except ValueError:
+        return ""
 
 
 def _from_files() -> Iterator[tuple[str, str]]:
@@ -59,7 +72,8 @@ def _from_files() -> Iterator[tuple[str, str]]:
     others = map(files.read_text, (f"{kernel.PROC}/version", "/etc/os-release"))
     yield "versions.txt", "".join([*versions, *others])
     events = f"{paths.run_dir()}/{log.FILE_NAME}"
-    yield "events.jsonl", without_requests(files.read_text(f"{events}.1") + files.read_text(events))
+    lines = (files.read_text(f"{events}.1") + files.read_text(events)).split("\n")
+    yield "events.jsonl", "".join(map(without_requests, lines))
     yield "module-parameters.txt", files.read_text(f"{kernel.PROC}/params")
     yield "cdi-spec.yaml", files.read_text(cdi.SPEC_PATH)
     for name in ("gpus-nvml.json", "gpus-procfs.json"):

@@ -323,3 +323,24 @@ def test_a_gpu_that_is_in_use(host, containers, gpuhook):
     change(gpuhook, "detach", container, "1")
     assert minors(container) == {3}
     assert output(container, "ls /proc/driver/nvidia/gpus").split() == [host.gpus[0].bus_id]
+
+
+@pytest.mark.labs("v2")
+def test_a_change_leaves_every_other_device_as_it_was(host, containers, gpuhook):
+    migs = host.partition(1, 2)
+    container = containers.start(gpus="all")
+    shown = output(container, "find /proc/driver/nvidia | sort")
+    host.lose(2)
+    gpuhook("check")
+    for verb, devices in ("attach", "1:0"), ("detach", "0"), ("attach", "0"):
+        change(gpuhook, verb, container, devices)
+    assert container.report().allowed_caps == {cap for mig in migs for cap in mig.caps}
+    assert output(container, "find /proc/driver/nvidia | sort") == shown
+
+
+@pytest.mark.labs("v2")
+def test_a_containers_only_node_stays_detached(containers, gpuhook):
+    container = containers.start(via="none", devices=["/dev/nvidia3"])
+    change(gpuhook, "detach", container, "0")
+    checked(gpuhook("watch", "--once"))
+    assert container.report().allowed_minors == set()

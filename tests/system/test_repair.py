@@ -44,11 +44,11 @@ def statuses(gpuhook, *args):
     return found
 
 
-def started_by_nvidia(host, containers, how, **options):
+def started_by_nvidia(host, containers, how, gpus="0", **options):
     """With the spec that NVIDIA's tools would leave, and a rule in the live cgroup only."""
     if how == "spec":
         return containers.start(via="none", devices=["/dev/nvidia3", "/dev/nvidiactl"], **options)
-    container = containers.make(gpus="0" if how == "hook" else None, via="none", **options)
+    container = containers.make(gpus=gpus if how == "hook" else None, via="none", **options)
     control = live_rule.hook(3, 255)
     script = f"#!/bin/sh\nexec {' '.join(control['args'])}"
     if how == "hook":
@@ -299,8 +299,8 @@ def test_numbers_that_changed_hands(host, containers, gpuhook):
         devices, uvm = Path("/proc/devices"), host.majors["nvidia-uvm"]
         without_uvm = devices.read_text().replace("nvidia-uvm", "infiniband")
         devices.write_text(without_uvm)
-        assert kinds(gpuhook, container) == ("stale", ["excess"])
-        checked(gpuhook("repair"))
+        assert kinds(gpuhook, container) == ("faulty", ["excess", "no-driver"])
+        assert gpuhook("repair").returncode == 1
         assert "nvidia-uvm" not in container.report()["allowed"]
         moved = host.majors["unrelated"]
         devices.write_text(without_uvm.replace(f"{uvm} inf", f"{moved} nvidia-uvm\n{uvm} inf"))
@@ -340,3 +340,24 @@ def test_the_hosts_dev_is_left_alone(containers):
     for wrapper in ((), (parts.path("old-kernel") / "old-kernel", errno.ENOSYS)):
         assert "cannot open /dev/nvidiactl" in run(*wrapper, BUNDLE / "bin/gpuhook", "check").stdout
     assert (os.stat("/dev").st_mtime_ns, Path("/proc/self/mountinfo").read_text()) == before
+
+
+@pytest.mark.labs("v2")
+def test_nvidias_containers_are_not_ok_once_their_gpu_is_lost_or_moved(host, containers, gpuhook):
+    started = [started_by_nvidia(host, containers, "hook", gpus).id for gpus in ("0", "all")]
+    host.lose(0)
+    assert statuses(gpuhook) == statuses(gpuhook) == dict.fromkeys(started, "faulty")
+    first, second = host.gpus[:2]
+    first.lost, first.minor, second.minor = False, second.minor, first.minor
+    host.load()
+    assert statuses(gpuhook) == dict(zip(started, ("unknown", "ok"), strict=True))
+
+
+@pytest.mark.labs("v2")
+def test_a_placeholder_node_is_none_of_ours(containers, gpuhook):
+    container = containers.make(via="none", devices=["/dev/nvidia3", "/dev/nvidiactl", "/dev/null"])
+    container.spec["linux"]["devices"][-1]["path"] = "/dev/nvidia-uvm"
+    before = container.start().report()["allowed"]
+    checked(gpuhook("watch", "--once"))
+    assert container.report()["allowed"] == before
+    output(container, "echo >/dev/null")

@@ -26,12 +26,12 @@ def test_it_has_the_facts_and_nothing_that_a_container_was_told(
 ):
     kernel_log.write_text("4,1,1,-;usb 1-1: hunter2\n4,2,2,-;NVRM: Xid (PCI:0000:0d:00): 79, x\n")
     host.write_config("[gpuhook]\nwait-seconds = 17")
-    env = {"TOKEN": "hunter2", "NVIDIA_REQUIRE_X": "hunter2's"}
+    env = {"TOKEN": "hunter2", "NVIDIA_REQUIRE_hunter2": "a'hunter2\"x"}
     running = containers.start(
         gpus="1", via="shim", env=env, args=["sh", "-c", "sleep 999 #hunter2"]
     )
     assert "hunter2" in refusal(containers, gpus="0", env=env)
-    assert "hunter2" in refusal(containers, gpus='hun"ter2,hunter2')
+    assert "ter2" in refusal(containers, gpus='hun"ter2,hunter2')
     parts = reported(gpuhook, host.scratch / "report.tar.gz", "--timeout", "600")
     assert [name for name, text in parts.items() if "ter2" in text] == []
     assert "missing.txt" not in parts

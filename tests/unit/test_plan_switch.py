@@ -5,6 +5,7 @@ import json
 import pytest
 
 from hook.apply import cdi_devices, spec_record
+from hook.apply.grant import Grant
 from hook.config import cdi_parse
 from hook.config.settings import CAPABILITIES
 from hook.errors import ConfigError, DeviceError, RequirementError
@@ -299,5 +300,5 @@ def test_a_specs_edits_are_an_engines():
         "process.user.additionalGids": [44],
     }
     assert [node.path for node in granted] == ["/dev/a"]
-    spec_record.add(spec, added, "id", [])
+    spec_record.add(spec, added, "id", Grant())
     assert cdi_devices.edits(devices, spec)[0].keys() == {"process.env"}
