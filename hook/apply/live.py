@@ -131,7 +131,7 @@ def _add_nodes(image: Image, plan: Plan, sources: _Sources, can_mknod: bool) -> 
         if _is_present(image, node):
             continue
         if can_mknod:
-            make_node(node, *image.place(node.path))
+            _make_node(image, node)
         elif node.source:
             with sources.open(node.source) as source:
                 place = image.mount_point(node.path, is_directory=False)
@@ -147,6 +147,19 @@ def _add_nodes(image: Image, plan: Plan, sources: _Sources, can_mknod: bool) -> 
         except OSError as error:
             if error.errno != errno.EXDEV:  # The host's own /dev/dri has these links.
                 raise
+
+
+def _make_node(image: Image, node: Node) -> None:
+    try:
+        make_node(node, *image.place(node.path))
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        if not node.is_spare:
+            raise ContainerError(
+                f"the container's /dev is a mount from the host, which has no {node.path}",
+                "run `nvidia-ctk system create-device-nodes --control-devices` as root",
+            ) from None
 
 
 def _is_present(image: Image, node: Node) -> bool:

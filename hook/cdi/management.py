@@ -15,6 +15,7 @@ VARIABLE = "GPUHOOK_CDI_MANAGEMENT"
 _PREFIXES = ("/dev/nvidia", "/dev/nvidia-caps/nvidia-cap", "/dev/nvidia-caps-imex-channels/channel")
 # Each of these is asked for by a kind of its own.
 _LEFT_OUT = ("/dev/nvidia-fs", "/dev/nvidia-nvswitch", "/dev/nvidia-nvlink")
+_OWN_MAJORS = ("nvidia-caps-imex-channels", "nvidia-caps", "nvidia-uvm")
 
 
 def path_of(directory: str, kind: str) -> str:
@@ -24,8 +25,16 @@ def path_of(directory: str, kind: str) -> str:
 
 def nodes(config: Config, driver_root: str) -> list[Node]:
     host = HostNodes(config, driver_root)
-    found = [node for prefix in _PREFIXES for node in host.nodes_named(prefix)]
-    return [node for node in found if not node.path.startswith(_LEFT_OUT)]
+    paths = [node.path for prefix in _PREFIXES for node in host.nodes_named(prefix)]
+    return [
+        node for path in paths if not path.startswith(_LEFT_OUT) for node in _current(host, path)
+    ]
+
+
+def _current(host: HostNodes, path: str) -> list[Node]:
+    """A node that an earlier driver left may have a major that is now another driver's."""
+    driver = next((name for name in _OWN_MAJORS if path.startswith(f"/dev/{name}")), "nvidia")
+    return [node for node in host.existing(path) if node.major == host.major(driver)][:1]
 
 
 def spec_of(kind: str, given: list[Node], hook_path: str) -> generate.Spec:

@@ -11,6 +11,7 @@ from hook.config import Config
 from hook.driver import ready_driver
 from hook.driver.facts import Driver
 from hook.driver.gpus.inventory import Need
+from hook.driver.nodes import Node
 from hook.errors import InputError, quote
 from hook.linux import namespaces
 from hook.plan.model import Plan
@@ -54,11 +55,14 @@ def listing(options: Mapping[str, Any], config: Config) -> dict[str, list[str]]:
     at_once = config.replace(wait_seconds=0)
     plan = start.decide(request, start.Container(), at_once, _is_only_looking(config))
 
+    def is_absent(node: Node) -> bool:
+        return node.is_spare and not node.source
+
     def files_in(folder: str) -> list[str]:
         return [file.origin for file in plan.view.files if file.path.startswith(f"{folder}/")]
 
     return {
-        "devices": [node.source or node.path for node in plan.nodes],
+        "devices": [node.source or node.path for node in plan.nodes if not is_absent(node)],
         "binaries": files_in("bin"),
         "libraries": files_in("lib"),
         "libraries32": files_in("lib32"),

@@ -46,6 +46,9 @@ class HostNodes:
     def has_driver(self, name: str) -> bool:
         return name in self._majors
 
+    def major(self, driver: str) -> int | None:
+        return self._majors.get(driver)
+
     def node(self, path: str, driver: str, minor: int, mode: int | None = None) -> Node:
         """The kernel gives the numbers. The host's node, if it agrees, gives owner and mode."""
         if driver not in self._majors:

@@ -33,7 +33,7 @@ def make_plan(request: Request, driver: Driver, host: Host, spec: Spec | None = 
         message = f"NVML failed ({inventory.reason}); the GPUs are taken from procfs"
         warnings.append(Notice("fallback", message))
     chosen = nodes.choose(request, driver.devices, selection)
-    if request.way == FLAGS and host.is_rootless:
+    if request.way == FLAGS:
         chosen = nodes.without_making(chosen)
     groups, of_groups = nodes.groups_for(chosen, request, spec)
     # Without root no rule can be written, and the runtime could not write any either.

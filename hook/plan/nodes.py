@@ -32,7 +32,7 @@ def choose(request: Request, devices: Devices, selection: Selection) -> list[Nod
 
 
 def without_making(nodes: Sequence[Node]) -> list[Node]:
-    """Only root can make a node. A host that has never needed one of these does without it."""
+    """A host that has never needed one of these does without it, where it cannot be made."""
     return [
         node.replace(is_spare=True) if not node.source and node.path in _DISPENSABLE else node
         for node in nodes

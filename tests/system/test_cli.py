@@ -5,6 +5,8 @@ import os
 
 import pytest
 
+from hook.cdi import management
+from hook.config import Config
 from tests.lab.base import LabError, checked, write
 from tests.lab.containers import product_program
 
@@ -146,3 +148,40 @@ def test_configure_obeys_the_settings(host, containers, program):
         cuda_of("--require 'cuda>=13'")
     host.write_config("disable-require = true\n[features]\ndisable-cuda-compat-lib-hook = true")
     assert cuda_of("--require 'cuda>=13'") == 12020
+
+
+def test_a_user_who_cannot_open_every_gpu_does_not_hide_the_others(host, nvidia_cli, gpuhook):
+    for gpu in host.gpus[2:]:
+        os.chmod(gpu.node, 0o600)
+    assert checked(nvidia_cli("--user=65534", "info")).stdout.count("GPU UUID") == 8
+    assert len(json.loads(checked(gpuhook("info", "--json")).stdout)["gpus"]) == 8
+
+
+def test_list_leaves_out_a_node_that_the_host_never_made(nvidia_cli):
+    os.unlink("/dev/nvidia-uvm-tools")
+    lines = checked(nvidia_cli("list")).stdout.splitlines()
+    assert "/dev/nvidia-uvm" in lines and all(map(os.path.exists, lines))
+
+
+def test_configure_with_the_hosts_dev_does_without_a_node_that_it_lacks(host, containers):
+    os.unlink("/dev/nvidia-uvm-tools")
+    command = "configure --device=0 --compute --no-cgroups --pid=$pid $rootfs"
+    program = product_program("nvidia-container-cli")
+    container = with_cli_hook(containers, host, f"{program} {command}")
+    mounts = [one for one in container.spec["mounts"] if not one["destination"].startswith("/dev")]
+    dev = {"destination": "/dev", "type": "bind", "source": "/dev", "options": ["rbind"]}
+    container.spec["mounts"] = [*mounts, dev]
+    assert container.report().cuda_version == host.driver.cuda_version
+    assert not os.path.exists("/dev/nvidia-uvm-tools")
+
+
+def test_the_management_spec_takes_no_node_of_an_earlier_driver(host):
+    root, uvm = host.scratch / "driver", host.majors["nvidia-uvm"]
+    (root / "dev").mkdir(parents=True)
+    host.make_node(f"{root}/dev/nvidia-uvm", uvm, 0)
+    for name, minor in (("nvidia-uvm", 0), ("nvidia-uvm-tools", 1)):
+        os.unlink(f"/dev/{name}")
+        host.make_node(f"/dev/{name}", host.majors["unrelated"], minor)
+    found = {node.path: node.source for node in management.nodes(Config(), str(root))}
+    assert found["/dev/nvidia-uvm"] == f"{root}/dev/nvidia-uvm"
+    assert "/dev/nvidia0" in found and "/dev/nvidia-uvm-tools" not in found

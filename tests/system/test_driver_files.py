@@ -173,6 +173,6 @@ def test_no_file_of_the_store_is_ever_writable_by_others(host, monkeypatch):
 
 def test_a_cuda_version_that_could_not_be_learnt_is_asked_for_again(host, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(build, "_cuda_version", lambda libraries: "")
+        patch.setattr(build, "_with_cuda", lambda driver_files: driver_files)
         assert store.find(Config(), host.version, read_only=False).cuda == ""
     assert store.find(Config(), host.version, read_only=False).cuda == "12.4"

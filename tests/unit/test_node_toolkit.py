@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hook.cdi import management
-from hook.config import cdi_parse, parse
+from hook.config import cdi_parse, layers, parse
 from hook.driver.nodes import Node
 from hook.engines import containerd
 from hook.engines.base import Options, Roster
@@ -100,6 +100,16 @@ def test_the_named_handler_comes_first(name, handlers):
 def test_settings(environment, expected):
     found = config_of({**DEFAULTS, **environment})
     assert {name: found.get(name) for name in expected} == expected
+
+
+def test_a_file_that_nvidias_package_left_steers_nothing():
+    left = b"""swarm-resource = "DOCKER_RESOURCE_GPU"
+    features.allow-cuda-compat-libs-from-container = true
+    nvidia-container-runtime.modes.cdi = {default-kind = "a.b/c", spec-dirs = ["/elsewhere"]}"""
+    ours = settings.text(variables.read(ON_CONTAINERD), ["runc"]).encode()
+    assert layers.merge({"ours": ours, "left": left}, "ours", "left") == layers.merge(
+        {"ours": ours}, "ours", ""
+    )
 
 
 BAD = {

@@ -106,8 +106,21 @@ def keep(found: Inventory, config: Config) -> None:
 
 
 def nvml_user(config: Config) -> tuple[int, int] | None:
+    """None for a user who cannot open every GPU, since that view would pass for the host's."""
     if not config.user or paths.is_rootless():
         return None
+    from hook.driver.nodes import HostNodes
+
+    uid, gid = _named_user(config)
+    for node in HostNodes(config, "/").nodes_named("/dev/nvidia"):
+        is_needed = node.path.removeprefix("/dev/nvidia").isdigit() or node.path.endswith("ctl")
+        shift = 6 if node.uid == uid else 3 if node.gid == gid else 0
+        if uid and is_needed and node.mode >> shift & 0o6 != 0o6:
+            return None
+    return uid, gid
+
+
+def _named_user(config: Config) -> tuple[int, int]:
     user, _, group = config.user.partition(":")
     try:
         uid = int(user) if user.isdecimal() else pwd.getpwnam(user).pw_uid

@@ -24,6 +24,10 @@ _DEFAULTS = {
     SKIP_DETECTION: True,
     "nvidia-container-runtime.mode": "auto",
     "nvidia-container-cli.no-cgroups": False,
+    "swarm-resource": "",
+    "nvidia-container-runtime.modes.cdi.default-kind": Config.default_kind,
+    "nvidia-container-runtime.modes.cdi.spec-dirs": [*Config.spec_dirs],
+    "features.allow-cuda-compat-libs-from-container": False,
 }
 
 
