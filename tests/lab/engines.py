@@ -219,6 +219,7 @@ class Engines:
         if name == "microk8s":
             write("/var/snap/microk8s/77/args/containerd-template.toml", _MICROK8S_TEMPLATE)
             os.symlink("77", "/var/snap/microk8s/current")
+        (self.host.scratch / f"{name}.log").touch()  # systemd makes it only after the start.
         self.serve_stand_in(name, self.distribution_programs(name))
         self._await_containerd(name)
 

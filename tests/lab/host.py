@@ -25,6 +25,7 @@ REMOVED_ON_RESET = (
     NVIDIA_CONFIG.parent,
     *(path.parent for path in SOCKETS.values()),
     "/var/lib/gpuhook",
+    "/lib/firmware/updates",
     "/run/gpuhook",
     "/run/nvidia",
     "/etc/cdi",

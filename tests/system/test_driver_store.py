@@ -37,7 +37,6 @@ def assert_has_cuda(container, version=12040):
 @pytest.mark.parametrize("is_read_only", [False, True])
 def test_the_kernel_keeps_its_firmware_through_an_upgrade(host, containers, gpuhook, is_read_only):
     old = full_version("535")
-    host.cleanups.callback(system.remove, UPDATES)
     host.install("535")
     host.load("535")
     checked(gpuhook("refresh"))

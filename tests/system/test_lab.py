@@ -35,7 +35,7 @@ def describe(index):
     for slot in range(n.nvmlDeviceGetMaxMigDeviceCount(gpu)):
         try:
             mig = n.nvmlDeviceGetMigDeviceHandleByIndex(gpu, slot)
-        except n.NVMLError_NotFound:
+        except (n.NVMLError_NotFound, n.NVMLError_InvalidArgument):
             continue
         ids = n.nvmlDeviceGetGpuInstanceId(mig), n.nvmlDeviceGetComputeInstanceId(mig)
         migs.append([n.nvmlDeviceGetUUID(mig), *ids])

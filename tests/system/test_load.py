@@ -91,7 +91,7 @@ def test_starts_under_load(host, containers, count):
     def traces():
         places = ("/sys/fs/cgroup", "/sys/fs/bpf", "/dev", "/run/runc", "/run/systemd/transient")
         paths = run("find", *places, STORE, "/run/gpuhook").stdout.splitlines()
-        caches = ("/run/gpuhook/gpus-", "/run/gpuhook/events")
+        caches = ("/run/gpuhook/gpus-", "/run/gpuhook/events", "/run/gpuhook/egl-profile-")
         # A cgroup's files, and those of systemd's own units, come and go with the controllers.
         units = (".service", ".socket", ".mount")
         groups = [one for one in paths if one.startswith("/sys/fs/cgroup") and os.path.isdir(one)]
