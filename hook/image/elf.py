@@ -5,6 +5,7 @@ from __future__ import annotations
 import _struct as struct
 import os
 
+from hook.architecture import CACHE_FLAGS
 from hook.record import Record
 
 TYPE_CHECKING = False
@@ -16,8 +17,6 @@ _SHT_NOTE = 7
 _DT_NULL, _DT_STRTAB, _DT_SONAME = 0, 5, 14
 _READ_LIMIT = 1 << 16
 _NOTE_SECTION_LIMIT = 16
-# The flags of an ld.so.cache entry, by ELF machine and word size: i386, x86-64, arm64.
-_CACHE_FLAGS = {(3, 32): 0x0003, (62, 64): 0x0303, (183, 64): 0x0A03}
 
 
 class _Layout(Record):
@@ -51,7 +50,7 @@ class Elf:
         self._sections = header[2], header[5], header[6]
 
     def cache_flags(self) -> int | None:
-        return _CACHE_FLAGS.get((self.machine, self.bits))
+        return CACHE_FLAGS.get((self.machine, self.bits))
 
     def is_whole(self) -> bool:
         """False for one that is still being written. Its table of sections comes last."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from hook.architecture import NATIVE
 from hook.image import search, sites
 from hook.image.compat import CudaCompat, read_compat
 from hook.record import Record
@@ -15,9 +16,8 @@ if TYPE_CHECKING:
     from hook.image.ldcache import Entry
     from hook.image.root import Image
 
-MACHINE = os.uname().machine
 COMPAT_DIR = "/usr/local/cuda/compat"
-MUSL_PATH_FILE = f"/etc/ld-musl-{MACHINE}.path"
+MUSL_PATH_FILE = f"/etc/ld-musl-{NATIVE.name}.path"
 _MAX_LISTED = 1024
 
 
@@ -45,14 +45,15 @@ def inspect(
         directory: [name for name in image.peek(directory, _MAX_LISTED) if "nvidia" in name]
         for directory in listed
     }
-    multiarch = f"/usr/lib/{MACHINE}-linux-gnu"
-    is_musl = image.status(f"/lib/ld-musl-{MACHINE}.so.1") is not None
+    multiarch = f"/usr/lib/{NATIVE.triplet}"
+    multiarch32 = f"/usr/lib/{NATIVE.compat32.triplet}" if NATIVE.compat32 else "/usr/lib32"
+    is_musl = image.status(f"/lib/ld-musl-{NATIVE.name}.so.1") is not None
     if image.is_directory(multiarch) or image.is_directory(multiarch.removeprefix("/usr")):
-        directories = multiarch, "/usr/lib/i386-linux-gnu", "/usr/lib/xorg/modules"
+        directories = multiarch, multiarch32, "/usr/lib/xorg/modules"
         is_musl = False  # Debian's musl package sits beside glibc.
     elif image.peek(multiarch, 1) or image.peek(multiarch.removeprefix("/usr"), 1):
         # A volume has it. Debian's loader also searches /usr/lib.
-        directories = "/usr/lib", "/usr/lib/i386-linux-gnu", "/usr/lib/xorg/modules"
+        directories = "/usr/lib", multiarch32, "/usr/lib/xorg/modules"
     elif is_musl:
         directories = "/usr/lib", "/usr/lib32", "/usr/lib/xorg/modules"
     else:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import _struct as struct
 import os
 
+from hook.architecture import NATIVE
 from hook.files import MIB
 from hook.record import Record
 
@@ -31,8 +32,7 @@ _EXTENSION_MAGIC = 0xEAA42174
 _HWCAPS_SECTION = 1
 _STRING_LIMIT = 4096
 _NAME_LIMIT = 255
-# The loader compares C chars, which are signed on x86.
-_HIGH_BYTE_SHIFT = 256 if os.uname().machine == "x86_64" else 0
+_HIGH_BYTE_SHIFT = 256 if NATIVE.has_signed_chars else 0
 
 
 class Entry(Record):

@@ -6,6 +6,8 @@ takes the place of an image's own copy, under whatever name, and further copies 
 
 from __future__ import annotations
 
+from hook.architecture import SUPPORTED
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -18,7 +20,7 @@ _TOPS = {
     "OpenCL": ("/etc",),
 }
 _ENDINGS = (".json", ".icd", ".conf")
-_NOISE = ("x86_64", "aarch64", "64")
+_NOISE = (*SUPPORTED, "64")
 
 
 def is_manifest(file: DriverFile) -> bool:

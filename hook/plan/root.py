@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from hook.architecture import NATIVE
 from hook.image import ldcache
 from hook.image.layout import COMPAT_DIR, MUSL_PATH_FILE, Layout
 from hook.image.ldcache import Entry
@@ -28,7 +29,6 @@ DRIVER_DIR = "/usr/lib/gpuhook-driver"
 SCRATCH_DIR = "/dev/.gpuhook"
 SPARE_DRIVER_DIR = f"{SCRATCH_DIR}/driver"
 PROFILE = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"
-USUAL_LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
 # The header of an ELF file for no machine, which the loader and ldconfig pass over in silence.
 _NO_LIBRARY = "\x7fELF\2\1\1".ljust(20, "\0") + "\1".ljust(44, "\0")
 _NO_PROGRAM = """#!/bin/sh
@@ -161,9 +161,9 @@ def _other_links(plan: Plan, layout: Layout, driver_dir: str) -> Iterator[Link]:
             paths = [*dict.fromkeys([*paths, *own, *named])] if named else own[:1] or paths
             yield from (Link(one, "", os.devnull) for one in copies if one not in paths)
         yield from (Link(path, _inside(driver_dir, file), file.source) for path in paths)
-        if file.interpreter not in ("", *USUAL_LOADERS):
+        if file.interpreter not in ("", NATIVE.loader):
             # As on NixOS. The image's own loader will do, and knows the image's cache.
-            yield Link(file.interpreter, USUAL_LOADERS[file.interpreter.endswith("aarch64.so.1")])
+            yield Link(file.interpreter, NATIVE.loader)
     firmware = f"firmware/nvidia/{plan.version}"
     if "firmware" not in plan.without and any(f.path.startswith(firmware) for f in plan.view.files):
         yield Link(f"/lib/{firmware}", f"{driver_dir}/{firmware}")

@@ -1,5 +1,7 @@
 """The driver's files: which capabilities each serves, and where programs expect it."""
 
+from hook.architecture import NATIVE
+
 
 def _nvidia(*names: str) -> tuple[str, ...]:
     return tuple(f"libnvidia-{name}" for name in names)
@@ -63,8 +65,7 @@ DATA_FILES = {
         "compute": ("OpenCL/vendors/nvidia.icd",),
         "graphics": (
             "vulkan/icd.d/nvidia_icd.json",
-            "vulkan/icd.d/nvidia_icd.x86_64.json",
-            "vulkan/icd.d/nvidia_icd.aarch64.json",
+            f"vulkan/icd.d/nvidia_icd.{NATIVE.name}.json",
             "vulkan/icd.d/nvidia_layers.json",
             "vulkan/implicit_layer.d/nvidia_layers.json",
         ),

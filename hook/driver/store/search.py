@@ -6,6 +6,7 @@ import stat
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
+from hook.architecture import NATIVE
 from hook.config import Config
 from hook.driver import kernel
 from hook.driver.store import catalog
@@ -16,18 +17,16 @@ from hook.image.confined import Root
 from hook.image.elf import Elf
 from hook.linux import descriptors
 
-_MACHINE = os.uname().machine
-_NATIVE_MACHINE = {"x86_64": 62, "aarch64": 183}.get(_MACHINE)
+_OWN_FLAGS = [one.cache_flags for one in (NATIVE, NATIVE.compat32) if one]
 _LIBRARY_DIRS = (
     *(
         f"{prefix}/{directory}"
         for prefix in ("/usr", "")
         for directory in (
-            f"lib/{_MACHINE}-linux-gnu",
+            f"lib/{NATIVE.triplet}",
             "lib64",
             "lib",
-            "lib/i386-linux-gnu",
-            "lib32",
+            *((f"lib/{NATIVE.compat32.triplet}", "lib32") if NATIVE.compat32 else ()),
         )
     ),
     *("/usr/local/lib64", "/usr/local/lib", "/opt/nvidia/current/usr/lib64"),
@@ -173,8 +172,7 @@ class Search:
                 soname, flags = elf.soname() or name, elf.cache_flags()
         except (OSError, ValueError):
             return  # A dangling link, an empty file that another toolkit left, or half a file.
-        foreign = elf.bits == 64 and elf.machine != _NATIVE_MACHINE
-        if flags is None or foreign or "/" in soname:
+        if flags is None or flags not in _OWN_FLAGS or "/" in soname:
             return
         # One with a version of its own goes by its soname, so that an upgrade replaces it.
         name = name if versioned else soname
