@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from ctypes_nvml import queries
+from ctypes_nvml import plain_queries, queries
 from ctypes_nvml.errors import NvmlError
 from ctypes_nvml.isolation import call as call_isolated
 from ctypes_nvml.queries import GpuInfo, MigInfo
@@ -22,8 +22,11 @@ __all__ = [
     "MigInfo",
     "NvmlError",
     "call_isolated",
+    "cuda_inventory",
     "cuda_version",
+    "driver_version",
     "inventory",
+    "plain_inventory",
 ]
 
 # What `ps` calls a child that has NVML loaded.
@@ -75,3 +78,17 @@ def inventory(
 def cuda_version(library: str = "libcuda.so.1", *, deadline: float = 10) -> str:
     """The highest CUDA version that this libcuda supports, as "12.4". It needs no GPU."""
     return call_isolated(lambda: queries.cuda_version(library), deadline)
+
+
+def plain_inventory(library: str = "libnvidia-ml.so.1", *, deadline: float = 10) -> list[GpuInfo]:
+    """For an NVML that knows only part of a GPU, as a Jetson's does. It is asked once."""
+    return call_isolated(lambda: plain_queries.by_nvml(library), deadline, name=PROCESS_NAME)
+
+
+def cuda_inventory(library: str = "libcuda.so.1", *, deadline: float = 10) -> list[GpuInfo]:
+    """The GPUs in CUDA's order. An integrated one has no `bus_id`."""
+    return call_isolated(lambda: plain_queries.by_cuda(library), deadline, name=PROCESS_NAME)
+
+
+def driver_version(library: str = "libnvidia-ml.so.1", *, deadline: float = 10) -> str:
+    return call_isolated(lambda: plain_queries.driver_version(library), deadline, name=PROCESS_NAME)

@@ -3,8 +3,8 @@
 import ctypes
 import re
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypedDict
 
 # Here, and not in the child, which may have given up the right to read it.
@@ -70,13 +70,19 @@ def cuda_version(library: str) -> str:
 
 def gpus(library: str, tolerant: bool) -> list[GpuInfo]:
     """With `tolerant`, even a transient error of one GPU is that GPU's fault alone."""
+    with initialised(library):
+        return [_gpu(index, tolerant) for index in range(pynvml.nvmlDeviceGetCount())]
+
+
+@contextmanager
+def initialised(library: str) -> Iterator[None]:
     pynvml.nvmlLib = ctypes.CDLL(library)
     try:
         # There is no nvmlShutdown: it can be as slow as this, and exiting frees the same.
         pynvml.nvmlInit()
-        return [_gpu(index, tolerant) for index in range(pynvml.nvmlDeviceGetCount())]
+        yield
     except pynvml.NVMLError as error:
-        raise NvmlError(_explain(error), error.value) from None
+        raise NvmlError(explain(error), error.value) from None
 
 
 def _gpu(index: int, tolerant: bool) -> GpuInfo:
@@ -89,17 +95,16 @@ def _gpu(index: int, tolerant: bool) -> GpuInfo:
             raise
         gpu["is_lost"] = error.value == GPU_IS_LOST
         state = "is lost" if gpu["is_lost"] else "does not answer"
-        gpu["fault"] = f"{state} (NVML: {_explain(error)})"
+        gpu["fault"] = f"{state} (NVML: {explain(error)})"
     return gpu
 
 
 def _describe(handle: Any, gpu: GpuInfo) -> None:
-    gpu["bus_id"] = _bus_id(pynvml.nvmlDeviceGetPciInfo(handle))
+    gpu["bus_id"] = bus_id(pynvml.nvmlDeviceGetPciInfo(handle).busId)
     gpu["uuid"] = pynvml.nvmlDeviceGetUUID(handle)
     gpu["minor"] = pynvml.nvmlDeviceGetMinorNumber(handle)
     gpu["model"] = _optional(pynvml.nvmlDeviceGetName, handle) or ""
-    brand = _optional(pynvml.nvmlDeviceGetBrand, handle) or 0
-    gpu["brand"] = _BRANDS[brand if brand < len(_BRANDS) else 0]
+    gpu["brand"] = brand(_optional(pynvml.nvmlDeviceGetBrand, handle))
     capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
     gpu["architecture"] = ".".join(map(str, capability or ()))
     persistence = _optional(pynvml.nvmlDeviceGetPersistenceMode, handle)
@@ -125,8 +130,12 @@ def _recovery(handle: Any) -> str:
     return "" if field.nvmlReturn else _RECOVERIES.get(field.value.uiVal, "")
 
 
-def _bus_id(pci: Any) -> str:
-    domain, _, address = pci.busId.lower().partition(":")
+def brand(number: int | None) -> str:
+    return _BRANDS[number if number and number < len(_BRANDS) else 0]
+
+
+def bus_id(written: str) -> str:
+    domain, _, address = written.lower().partition(":")
     return f"{int(domain, 16):04x}:{address}"
 
 
@@ -139,7 +148,7 @@ def _nvlinks(handle: Any) -> dict[str, int]:
         if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
             peers["switch"] += 1
         elif pci := _optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
-            peers[_bus_id(pci)] += 1
+            peers[bus_id(pci.busId)] += 1
     return dict(peers)
 
 
@@ -180,7 +189,7 @@ def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
         raise
 
 
-def _explain(error: Any) -> str:
+def explain(error: Any) -> str:
     # str(error) would call into a library that may not have initialised.
     name = type(error)._errcode_to_string.get(error.value, "error")
     return f"{name}, code {error.value}"

@@ -111,7 +111,7 @@ def decide(
     may_wake: bool = True,
 ) -> Plan:
     """The plan, once the driver is there and the store is ready. `read_only` sees to neither."""
-    from hook.driver import ready_driver, store
+    from hook.driver import platforms, ready_driver, store
     from hook.driver.gpus.inventory import Need
     from hook.plan import make_plan
 
@@ -119,7 +119,8 @@ def decide(
     try:
         driver = ready_driver(config, request.needed, need, read_only)
         if not read_only:
-            stored = store.with_view(config, driver.files, request.capabilities)
+            search = platforms.current(config).search
+            stored = store.with_view(config, driver.files, request.capabilities, search)
             driver = driver.replace(files=stored)
         driver = with_devices(driver, request, config)
         return make_plan(request, driver, _host(container), container.spec)
@@ -132,20 +133,19 @@ def decide(
 
 def with_devices(driver: Driver, request: Request, config: Config) -> Driver:
     """The driver, with the facts about the nodes that this request may draw on."""
-    from hook.driver.platforms import discrete
+    from hook.driver import platforms
+    from hook.driver.facts import Wanted
 
     is_all = "all" in request.devices
     named = driver.inventory.look_up(request.devices).values()
-    found = discrete.devices(
-        config,
-        driver.files.root,
-        driver.inventory.gpus if is_all else [*{gpu.bus_id: gpu for gpu, _ in named}.values()],
+    wanted = Wanted(
+        driver.inventory.gpus if is_all else [*{gpu.key(): gpu for gpu, _ in named}.values()],
         uses=(*request.capabilities, *request.features),
         migs=is_all or any(mig for _, mig in named),
         mig_management=request.mig_management,
         imex_channels=request.imex_channels,
     )
-    return driver.replace(devices=found)
+    return driver.replace(devices=platforms.current(config).devices(config, driver, wanted))
 
 
 def with_files_in_spec(plan: Plan, container: Container, spec: Spec, rootfs: str) -> Plan:

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 # Only `nodes` is required, and keys may be added without a new format.
 FORMAT = 1
 DEVICES, DRIVER = "devices", "driver"
+# For a GPU that has no node with a number in its name.
+NO_MINOR = -1
 _ATTRIBUTE = "trusted.gpuhook.grant"
 _WORD_LISTS = ("capabilities", "mig_management", "without", "earlier_versions")
 
@@ -64,14 +66,13 @@ def numbers(nodes: Iterable[Node]) -> set[tuple[int, int]]:
 
 
 def name_of(gpu: Gpu, mig: Mig | None = None) -> str:
-    """Without NVML, a GPU may be known only by its address."""
-    return mig.uuid if mig else gpu.uuid or gpu.bus_id
+    return mig.uuid if mig else gpu.name()
 
 
 def devices_of(plan: Plan, request: Request) -> dict[str, int]:
     named = Inventory(plan.gpus).look_up(request.devices).values()
     chosen = [(gpu, None) for gpu in plan.gpus] if "all" in request.devices else named
-    return {name_of(gpu, mig): gpu.minor for gpu, mig in chosen if gpu.minor is not None}
+    return {name_of(gpu, mig): NO_MINOR if gpu.minor is None else gpu.minor for gpu, mig in chosen}
 
 
 def of(plan: Plan, request: Request, rootfs: str) -> Grant:

@@ -16,6 +16,7 @@ from hook.image.root import Image
 from hook.image.search import LOADER_CONF
 from hook.linux import descriptors, mounts
 from hook.linux.namespaces import FileOwner, MountNamespace
+from hook.plan.model import NO_PROCFS
 from hook.plan.root import DRIVER_DIR, SCRATCH_DIR, SPARE_DRIVER_DIR, main_library, written_paths
 
 TYPE_CHECKING = False
@@ -65,7 +66,8 @@ def apply_files(plan: Plan, pid: int, rootfs: str, selinux_label: str = "") -> N
             _require_findable(image, plan, edits, outcome)
             if layers:
                 layers.seal()
-            procfs.cover(image, masks, sources.open, selinux_label)
+            if plan.procfs_mode != NO_PROCFS:
+                procfs.cover(image, masks, sources.open, selinux_label)
     except OSError as error:
         raise ContainerError(
             f"cannot add the driver to {rootfs}: {describe(error)}", "check that path in the image"

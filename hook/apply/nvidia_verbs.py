@@ -9,6 +9,7 @@ import stat
 from hook import files, log
 from hook.apply import procfs
 from hook.apply import root as root_writer
+from hook.config.settings import COMPAT_DIR
 from hook.driver import kernel
 from hook.driver.gpus import cache
 from hook.driver.gpus.inventory import Gpu
@@ -41,17 +42,18 @@ def create_symlinks(image: Image, links: Sequence[str]) -> None:
 def update_ldcache(image: Image, folders: Sequence[str]) -> None:
     """What ldconfig would do for the libraries that were mounted into these folders."""
     folders = [os.path.join("/", folder) for folder in folders]
-    found = layout.inspect(image)
+    chosen = image.read(COMPAT_CONF, 4096) if image.status(COMPAT_CONF) else b""
+    found = layout.inspect(image, compat_dir=os.fsdecode(chosen).strip() or COMPAT_DIR)
     entries = {
         (entry.name, entry.flags): entry
         for folder in reversed(folders)
         for entry in _register(image, folder)
     }
-    if found.compat and image.status(COMPAT_CONF):
+    if found.compat and chosen:
         for name, flags in found.compat.libraries:
             entries[name, flags] = ldcache.Entry(name, f"{found.compat.directory}/{name}", flags)
     image.write(LOADER_CONF, os.fsencode("".join(f"{folder}\n" for folder in folders)))
-    stale = [DRIVER_DIR, layout.COMPAT_DIR, *([found.compat.directory] if found.compat else [])]
+    stale = [DRIVER_DIR, COMPAT_DIR, *([found.compat.directory] if found.compat else [])]
     merged = root_writer.merged_cache(root_writer.read_cache(image), [*entries.values()], (), stale)
     image.write(ldcache.PATH, merged)
     if found.is_musl:
@@ -68,12 +70,16 @@ def known_gpus() -> Sequence[Gpu]:
     return gpus_procfs.gpus()
 
 
-def enable_cuda_compat(image: Image, version: str, gpus: Sequence[Gpu], is_allowed: bool) -> None:
+def enable_cuda_compat(
+    image: Image, directory: str, version: str, cuda: str, gpus: Sequence[Gpu], is_allowed: bool
+) -> None:
     """`gpus` are the host's. Those whose nodes the container has are the ones that count."""
     minors = _minors(image)
     own = [gpu for gpu in gpus if gpu.minor in minors] or gpus
-    compat = read_compat(image, layout.COMPAT_DIR)
-    if is_allowed and compat and can_work(compat, version or kernel.module_version(), own):
+    compat = read_compat(image, directory)
+    # A Jetson's spec gives only the version of CUDA.
+    version = version or ("" if cuda else kernel.module_version())
+    if is_allowed and compat and can_work(compat, version, own, cuda):
         image.write(COMPAT_CONF, os.fsencode(f"{compat.directory}\n"))
     elif image.status(COMPAT_CONF):
         # From a start under an older driver.

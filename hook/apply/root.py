@@ -65,7 +65,7 @@ class Outcome:
 
 def edits_for(plan: Plan, image: Image, driver_dir: str = DRIVER_DIR) -> RootEdits:
     """Look at the root, and have the part of the plan made that depends on it."""
-    found = layout.inspect(image, searched_first(plan), listed_directories(plan))
+    found = layout.inspect(image, searched_first(plan), listed_directories(plan), plan.compat_dir)
     edits = plan_root(plan, found, driver_dir)
     places = [link.path for link in edits.links]
     targets = [

@@ -12,18 +12,21 @@ from hook.apply import trees
 from hook.apply.running_root import RunningRoot, Target, no_open_tree
 from hook.driver.kernel import PROC
 from hook.driver.nodes import Node, make_node
+from hook.driver.store.manifest import MIRROR
 from hook.errors import ContainerError, describe
 from hook.image import ldcache
 from hook.image.confined import Root
 from hook.linux import workshop
 from hook.linux.mount_table import Entry
-from hook.plan.model import Mount, Plan, RootEdits
+from hook.plan.model import NO_PROCFS, Mount, Plan, RootEdits
 from hook.plan.root import DRIVER_DIR, SCRATCH_DIR, SPARE_DRIVER_DIR, main_library
 
 _BY_PATH = "/dev/dri/by-path"
 _VERSION = r"\d{3,}(?:\.\d+){1,2}"
-_VIEW = re.compile(rf"/({_VERSION})/views/([a-z0-9+]+)$")
-_STORED_FILE = re.compile(rf"/{_VERSION}/files/|/lib(?:cuda|nv)[^/]*\.so\.{_VERSION}$")
+_VIEW = re.compile(r"/([^/]+)/views/([a-z0-9+]+)$")
+_STORED_FILE = re.compile(
+    rf"/(?:{_VERSION}/files/|files/{MIRROR})|/lib(?:cuda|nv)[^/]*\.so\.{_VERSION}$"
+)
 _DRIVER_PLACES = (DRIVER_DIR.removeprefix("/usr"), SPARE_DRIVER_DIR)
 
 
@@ -215,7 +218,7 @@ def _set_own_mounts(
 ) -> list[str]:
     """Those that differ from one container to the next. Returns what this kernel cannot do."""
     wanted = [mount for mount in plan.mounts if mount.text or with_driver]
-    covered = _procfs_place(root, with_driver)
+    covered = "" if plan.procfs_mode == NO_PROCFS else _procfs_place(root, with_driver)
     if not root.can_mount:
         return [*(mount.target for mount in wanted), *[PROC] * bool(covered)]
     for mount in wanted:

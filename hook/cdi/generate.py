@@ -74,27 +74,29 @@ def generate(driver: Driver, config: Config, choices: Choices) -> tuple[Spec, li
     shared = {node.path for node in common.nodes}
     chosen = select(request, driver)
     warnings = [*(notice.message for notice in common.notices), *chosen.warnings]
-    if "compute" in request.capabilities and "/dev/nvidia-uvm" not in shared:
+    if "compute" in request.capabilities and driver.devices.control.get("compute") == []:
         warnings.append("the nvidia-uvm module is not loaded, so the spec does not list its nodes")
 
     entries = []
     every_node: dict[str, Node] = {}
-    every_identity = []
+    # Where one node serves several GPUs, its variable has them all.
+    every_identity: dict[str, list[str]] = {}
     for gpu in chosen.gpus:
         for device in _devices_of(gpu, chosen.migs):
             own = [node for node in plan(device.identity).nodes if node.path not in shared]
             # A MIG device is told by its compute instance's node.
             caps = [node for node in own if "/nvidia-caps/" in node.path]
-            identity = f"{identity_variable((caps or own[:1])[-1].path)}={device.identity}"
+            variable = identity_variable((caps or own[:1])[-1].path)
             names = filter(None, (device.names[way] for way in dict.fromkeys(choices.strategies)))
-            entries += [_entry(name, own, [identity]) for name in names]
+            entries += [_entry(name, own, [f"{variable}={device.identity}"]) for name in names]
             every_node |= {node.path: node for node in own}
-            every_identity.append(identity)
+            every_identity.setdefault(variable, []).append(device.identity)
     if not every_node:
         error = DeviceError if driver.inventory.gpus else UnavailableError
         raise error("there is no GPU or MIG device to describe", "see `gpuhook info`")
     if choices.with_all:
-        entries.append(_entry("all", [*every_node.values()], every_identity))
+        env = [f"{variable}={','.join(them)}" for variable, them in every_identity.items()]
+        entries.append(_entry("all", [*every_node.values()], env))
     if not entries:
         raise DeviceError("no device has a name of that kind", "choose another strategy")
     spec = {
@@ -174,7 +176,7 @@ def _devices_of(gpu: Gpu, migs: Sequence[tuple[Gpu, int, int]]) -> Iterator[_Dev
     index = "" if gpu.index is None else str(gpu.index)
     if not gpu.mig_mode:
         names = {"index": index, "type-index": index and f"gpu{index}", "uuid": gpu.uuid}
-        yield _Device(gpu.uuid or gpu.bus_id, names)
+        yield _Device(gpu.name(), names)
         return
     named = [mig for mig in gpu.migs if (gpu, mig.gpu_instance, mig.compute_instance) in migs]
     for mig in named or gpu.migs:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from hook import cdi, files, paths
 from hook.cdi import publish, specs
 from hook.config import Config
-from hook.driver import kernel, modprobe, ready_driver, state, store
+from hook.driver import kernel, modprobe, platforms, ready_driver, store
 from hook.driver.facts import Driver
 from hook.driver.gpus import cache, inventory, survey
 from hook.driver.gpus.inventory import Need, UnsettledError
@@ -40,20 +40,20 @@ def refresh(
     It waits for no driver, and never loads the nvidia module, which someone may have just unloaded.
     """
     given = capabilities.with_implied(config.supported_capabilities, config)
-    if kernel.init_state() == "live" and state.observe(config, given).loadable == "nvidia-uvm":
+    if kernel.init_state() == "live" and platforms.observe(config, given).loadable == "nvidia-uvm":
         modprobe.load("nvidia-uvm")
-    current = state.observe(config)
+    current = platforms.observe(config)
     result = Refreshed(current.name, current.version)
     publish.make_way()
     try:
         if current.files is None:
             raise UnavailableError(current.cause, current.remedy)
-        stocked = current.files
+        stocked, search = current.files, platforms.current(config).search
         if verifies:
-            stocked, result.notes = build.mend(config, stocked)
+            stocked, result.notes = build.mend(config, stocked, search)
         # What the hook gives by default, and what the shim and CDI give.
         for names in capabilities.with_implied(capabilities.DEFAULT, config), given:
-            store.with_view(config, stocked, names)
+            store.with_view(config, stocked, names, search)
         if stocked.is_stored:
             result.store, result.dropped = stocked.home, build.tidy(config, stocked.version)
         driver = _described(config, config_path, need)
@@ -75,9 +75,9 @@ def _described(config: Config, config_path: str, need: Need) -> Driver:
     except UnsettledError:
         paths.remember(os.path.basename(survey.SPEC_PENDING), os.fsencode(config_path))
         raise
-    if driver.inventory.source != inventory.NVML:
+    if driver.inventory.source == inventory.PROCFS:
         paths.remember(os.path.basename(survey.SPEC_PENDING), os.fsencode(config_path))
         driver = driver.replace(inventory=cache.read() or driver.inventory)  # It may just have.
-    if driver.inventory.source == inventory.NVML:
+    if driver.inventory.source != inventory.PROCFS:
         files.remove(survey.SPEC_PENDING)
     return driver

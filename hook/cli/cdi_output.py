@@ -10,12 +10,14 @@ from hook import cdi, config, log, paths
 from hook.cdi import generate, publish
 from hook.cli.options import stacked
 from hook.config import Config
-from hook.driver import ready_driver
+from hook.driver import platforms, ready_driver
 from hook.driver.gpus.inventory import Need
 from hook.engines import disk
 from hook.errors import InputError, quote
 
-MODES = ("auto", "nvml", *generate.EXTRA_CLASSES)
+# The modes that name a platform, which must be this host's.
+_PLATFORMS = {"csv": "tegra", "wsl": "wsl"}
+MODES = ("auto", "nvml", *_PLATFORMS, *generate.EXTRA_CLASSES)
 
 
 def named_config() -> str:
@@ -53,7 +55,7 @@ generate_options = stacked(
         "--mode",
         "--discovery-mode",
         default="auto",
-        help=f"auto or nvml for GPUs, or one of {', '.join(generate.EXTRA_CLASSES)}.",
+        help=f"auto, nvml, csv or wsl for GPUs, or one of {', '.join(generate.EXTRA_CLASSES)}.",
     ),
 )
 
@@ -73,6 +75,8 @@ def write_spec(
     mode = mode.lower()
     if mode not in MODES:
         raise InputError(f"--mode={mode} is not supported", f"choose from {', '.join(MODES)}")
+    if mode in _PLATFORMS and _PLATFORMS[mode] != (platform := platforms.current(settings)).NAME:
+        raise InputError(f"--mode={mode} has no meaning on {platform.TITLE}", "leave it out")
     for way in listed(strategies):
         if way not in generate.STRATEGIES:
             known = ", ".join(generate.STRATEGIES)

@@ -59,7 +59,7 @@ def listing(options: Mapping[str, Any], config: Config) -> dict[str, list[str]]:
         return node.is_spare and not node.source
 
     def files_in(folder: str) -> list[str]:
-        return [file.origin for file in plan.view.files if file.path.startswith(f"{folder}/")]
+        return [file.origin for file in plan.view.files if file.kind() == folder]
 
     return {
         "devices": [node.source or node.path for node in plan.nodes if not is_absent(node)],

@@ -50,7 +50,11 @@ def as_document(plan: Plan, spec: Spec | None = None) -> dict[str, Any]:
 
 
 def print_devices(plan: Plan) -> None:
-    gpus = {f"/dev/nvidia{gpu.minor}": f"{gpu.index} {gpu.uuid}" for gpu in plan.gpus}
+    gpus = {
+        f"/dev/nvidia{gpu.minor}": f"{gpu.index} {gpu.uuid}"
+        for gpu in plan.gpus
+        if gpu.minor is not None
+    }
     rows = [
         (
             node.path,
@@ -61,6 +65,8 @@ def print_devices(plan: Plan) -> None:
         for node in plan.nodes
     ]
     output.print_table(("Node", "Rule", "Mode", "GPU"), rows)
+    for gpu in (gpu for gpu in plan.gpus if gpu.minor is None):
+        output.print_line(f"These serve {gpu.label()} {gpu.uuid}".rstrip())
 
 
 def print_plan(plan: Plan, spec: Spec) -> None:

@@ -151,8 +151,8 @@ KEYS = {
     _RUNTIME + "modes.cdi.default-kind": Key(kind, "default_kind", steers=True),
     _RUNTIME + "modes.cdi.spec-dirs": Key(paths, "spec_dirs", steers=True),
     _RUNTIME + "modes.cdi.annotation-prefixes": Key(texts, "annotation_prefixes", common, True),
-    _RUNTIME + "modes.csv.mount-spec-path": Key(text),
-    _RUNTIME + "modes.csv.compat-container-root": Key(text),
+    _RUNTIME + "modes.csv.mount-spec-path": Key(path, "csv_directory", steers=True),
+    _RUNTIME + "modes.csv.compat-container-root": Key(path, "csv_compat_dir", steers=True),
     _RUNTIME + "modes.jit-cdi.nvcdi-feature-flags": Key(texts, "cdi_feature_flags", both),
     _RUNTIME + "modes.jit-cdi.nvcdi-disable-hooks": Key(texts, "cdi_disabled_hooks", both),
     _RUNTIME + "modes.legacy.cuda-compat-mode": Key(

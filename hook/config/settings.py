@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from hook.errors import ConfigError
 
 CAPABILITIES = ("compute", "compat32", "graphics", "utility", "video", "display", "ngx")
+# No image can name it. It stands for Jetson's further lists, which have a variable of their own.
+JETPACK = "jetpack"
+COMPAT_DIR = "/usr/local/cuda/compat"
 CDI_KIND = "nvidia.com/gpu"
 CDI_DIRECTORIES = ("/etc/cdi", "/var/run/cdi")
 
@@ -46,6 +49,8 @@ class Config(Record):
     cdi_disabled_hooks: Sequence[str] = ()
     cuda_compat_mode: str = "ldconfig"
     skip_mode_detection: bool = False
+    csv_directory: str = ""
+    csv_compat_dir: str = ""
 
     allow_cuda_compat: bool = False
     disable_cuda_compat: bool = False

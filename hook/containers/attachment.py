@@ -13,6 +13,7 @@ from hook.containers.changes import Change
 from hook.containers.discovery import Container
 from hook.containers.facts import Facts
 from hook.containers.health import Health
+from hook.driver import platforms
 from hook.driver.gpus.inventory import Inventory
 from hook.errors import ContainerError, DeviceError, InputError, quote
 from hook.request import builder, capabilities, flags
@@ -60,6 +61,12 @@ def attach(
 def detach(
     container: Container, device: Sequence[str], config: Config, dry_run: bool = False
 ) -> Change:
+    if not platforms.is_discrete(config):
+        where = platforms.current(config).TITLE
+        raise InputError(
+            f"detach has no meaning on {where}, where GPUs share their nodes",
+            "restart the container with the GPUs that it needs",
+        )
     names = _request(device, config).devices
     facts = driver_facts.gather(config, driver_facts.require(config, read_only=dry_run))
     with nullcontext() if dry_run else changes.locked():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from hook import files
 from hook.config import Config
-from hook.driver import kernel, ready_driver
+from hook.driver import kernel, platforms, ready_driver
 from hook.driver.facts import FEATURE_NODES
 from hook.driver.gpus import cache
 from hook.driver.gpus.inventory import Gpu, Inventory, Need
@@ -77,7 +77,7 @@ def require(config: Config, read_only: bool = False, may_wake: bool = True) -> I
 
 def gather(config: Config, inventory: Inventory | None = None) -> Facts:
     """Without `inventory`, NVML's last answer is used."""
-    version = kernel.module_version() if kernel.init_state() == "live" else ""
+    version = platforms.current(config).version(config)
     if not version:
         return Facts(majors=kernel.majors())
     inventory = inventory or cache.read(migs=False)

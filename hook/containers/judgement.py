@@ -96,7 +96,7 @@ def judge(given: Grant, facts: Facts, seen: Observed) -> list[Problem]:
         message = "has left the root that it started in, so its files cannot be examined"
         problems.append(Problem(HIDDEN, message, "look at them from inside"))
     if not facts.version:
-        message = "has no driver: the nvidia module is not loaded"
+        message = "has no driver: none is loaded"
         return [*problems, Problem(NO_DRIVER, message, "see `gpuhook driver status`")]
     return [*problems, *_of_driver(given, facts, seen), *_of_gpus(given, facts)]
 
@@ -217,4 +217,5 @@ def _is_gone(name: str, facts: Facts) -> bool:
         return False
     if is_mig(name):
         return facts.knows_migs and inventory.source == NVML
-    return all(gpu.uuid or gpu.fault for gpu in inventory.gpus)
+    # An index is the name of a GPU that was only assumed.
+    return not name.isdigit() and all(gpu.uuid or gpu.fault for gpu in inventory.gpus)

@@ -9,9 +9,9 @@ from hook.cdi.refresh import EVERYTHING, refresh
 from hook.config import Config
 from hook.device_plugin import engine, settings
 from hook.device_plugin.facts import Place, Survey
-from hook.driver import kernel, modprobe, ready_driver, state, status
+from hook.driver import kernel, modprobe, platforms, ready_driver, state, status
 from hook.driver.gpus import cache
-from hook.driver.gpus.inventory import NVML, Gpu
+from hook.driver.gpus.inventory import Gpu
 from hook.errors import GpuhookError, describe
 
 _NEED = EVERYTHING.replace(may_wake=False)
@@ -38,7 +38,7 @@ def take(config: Config, config_path: str) -> Survey:
         return Survey(error.message, errors=errors)
     return Survey(
         gpus=[*map(_with_mig_mode, found.gpus)],
-        nvml_failure="" if found.source == NVML else found.reason,
+        nvml_failure=found.reason if found.shortfall() else "",
         places={gpu.bus_id: place_of(gpu) for gpu in found.gpus if gpu.bus_id},
         cdi_names=_cdi_names(),
         unusable_strategies=_unusable_strategies(config),
@@ -51,7 +51,7 @@ def _load_once_per_boot(config: Config) -> None:
     if os.path.exists(f"{paths.run_dir()}/{_SEEN}"):
         return
     was_loaded = any(name.startswith("gpus-") for name in files.list_directory(paths.run_dir()))
-    if not was_loaded and state.observe(config, read_only=True).loadable == "nvidia":
+    if not was_loaded and platforms.observe(config, read_only=True).loadable == "nvidia":
         modprobe.load("nvidia")
     paths.remember(_SEEN, b"")
 

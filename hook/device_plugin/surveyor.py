@@ -10,7 +10,7 @@ from hook import config, files, jsonio, paths
 from hook.config import cdi_specs
 from hook.config.settings import CDI_DIRECTORIES
 from hook.device_plugin.facts import Survey, survey_from
-from hook.driver import gate, kernel
+from hook.driver import gate, kernel, platforms
 from hook.driver.gpus.inventory import RETRY_SECONDS
 from hook.driver.uevents import Uevents
 from hook.errors import GpuhookError
@@ -26,7 +26,7 @@ FIRST_RECHECK_SECONDS = 2.0
 
 def absence() -> str:
     """Why the driver is away, if a glance shows that it is. A survey may be busy meanwhile."""
-    if kernel.init_state() != "live":
+    if kernel.init_state() != "live" and platforms.is_discrete(config.Config()):
         return "the nvidia module is not loaded"
     return "the driver is being unloaded" if gate.is_changing() else ""
 

@@ -7,18 +7,25 @@ from functools import partial
 import ctypes_nvml
 from hook import log
 from hook.config import Config, load_or_last_good
-from hook.doctor import containers, driver, setup, store, xids
+from hook.doctor import containers, driver, platforms, setup, store, xids
 from hook.doctor.findings import AS_ROOT, OK, PROBLEM, UNKNOWN, WARNING, Finding
+from hook.driver.platforms import is_discrete
 from hook.errors import describe
 from hook.record import plain
 
 Check = Callable[[Config], Iterable[Finding]]
 
-_CHECKS: dict[str, Check] = {
+_OF_THE_MODULE: dict[str, Check] = {
     "driver": driver.check_state,
     "kernel-log": xids.check,
     "nouveau": driver.check_nouveau,
     "nodes": driver.check_nodes,
+}
+_OF_OTHER_PLATFORMS: dict[str, Check] = {
+    "driver": platforms.check_state,
+    "lists": platforms.check_lists,
+}
+_CHECKS: dict[str, Check] = {
     "store": store.check_store,
     "cgroup": setup.check_cgroup,
     "runtime": setup.check_runtime,
@@ -42,13 +49,18 @@ def examine(config_path: str, deadline: float) -> Iterator[Finding]:
         yield Finding("config", WARNING, "; ".join(config.warnings), f"correct {config.path}")
     else:
         yield Finding("config", OK, config.path or "there is no file, so the defaults apply")
-    for name, check in _CHECKS.items():
+    first, check_gpus = (
+        (_OF_THE_MODULE, driver.check_nvml)
+        if is_discrete(config)
+        else (_OF_OTHER_PLATFORMS, platforms.check_gpus)
+    )
+    for name, check in (first | _CHECKS).items():
         seconds = (end - time.monotonic()) * _SHARE
         yield from _isolated(name, partial(_only_looking, check, config), seconds)
     access = partial(_only_looking, containers.check_access, config)
     of_containers = _isolated("containers", access, (end - time.monotonic()) * _SHARE)
     seconds = (end - time.monotonic()) * _NVML_SHARE
-    of_nvml = _isolated("nvml", partial(driver.check_nvml, config, seconds), seconds)
+    of_nvml = _isolated("nvml", partial(check_gpus, config, seconds), seconds)
     yield from of_nvml
     if any(one.check == "gpus" for one in of_nvml) and of_nvml[0].status != PROBLEM:
         # NVML's new answer may tell of a GPU that has failed, or is back.

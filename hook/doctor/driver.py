@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from hook import files, paths
 from hook.config import Config
 from hook.doctor.findings import OK, PROBLEM, UNKNOWN, WARNING, Finding
-from hook.driver import kernel, nodes, state, status
+from hook.driver import kernel, module_nodes, nodes, platforms, status
 from hook.driver.gpus import cache, inventory, procfs, survey
 from hook.driver.gpus.inventory import Gpu
-from hook.driver.platforms import discrete
 
 HANG_REMEDY = "`nvidia-smi --gpu-reset` once the GPUs are idle, or else `reboot`"
 _PERSISTENCE_REMEDY = "systemctl enable --now nvidia-persistenced && nvidia-smi -pm 1"
@@ -56,10 +55,10 @@ def check_nodes(config: Config) -> Iterator[Finding]:
     host = nodes.HostNodes(config, driver_files.root)
     known = cache.read(migs=False)
     minors = [gpu.minor for gpu in (known.gpus if known else procfs.gpus(2, 2))]
-    control = discrete.control_nodes(host)
+    control = module_nodes.control_nodes(host)
     if not control["compute"]:
         yield Finding("nodes", WARNING, "nvidia-uvm is not loaded yet", "modprobe nvidia-uvm")
-    each_gpu = [discrete.gpu_node(host, minor) for minor in minors if minor is not None]
+    each_gpu = [module_nodes.gpu_node(host, minor) for minor in minors if minor is not None]
     expected = [*control[""], *each_gpu, *control["compute"]]
     if missing := [node for node in expected if not node.source]:
         names = " ".join(node.path for node in missing)
@@ -77,7 +76,7 @@ def check_nvml(config: Config, seconds: float) -> Iterator[Finding]:
     """A new answer goes on file, so that starts too learn of a GPU that was lost."""
     end = time.monotonic() + seconds
     found = None
-    if driver_files := state.observe(config).files:
+    if driver_files := platforms.observe(config).files:
         deadline = (end - time.monotonic()) * _NVML_SHARE
         found = survey.ask(config, driver_files, deadline, seconds * _PROCFS_SHARE)
     if found is None:

@@ -8,7 +8,7 @@ from hook import cdi
 from hook.cdi import publish
 from hook.config import Config
 from hook.doctor.findings import OK, PROBLEM, UNKNOWN, WARNING, Finding
-from hook.driver import kernel, state
+from hook.driver import platforms
 from hook.driver.facts import Driver
 from hook.driver.gpus import cache, survey
 from hook.driver.store import firmware, manifest, verify
@@ -18,15 +18,15 @@ _READING_SECONDS = 3
 
 
 def check_store(config: Config) -> Iterator[Finding]:
-    if not (current := state.observe(config, read_only=True).files):
+    if not (current := platforms.observe(config, read_only=True).files):
         return
     if firmware.missing(current):
         message = f"the kernel cannot find the GSP firmware of {current.version}"
         yield Finding("firmware", PROBLEM, f"{message}, so an idle GPU fails", _REFRESH)
-    if not (stocked := manifest.read_current(config, kernel.module_version())):
+    if not (stocked := manifest.read_current(config, current.version)):
         return
     if not stocked.is_stored:
-        if config.store:
+        if config.store and stocked.is_keepable:
             message = f"{config.store} is not in use, so an upgrade would stop GPU containers"
             yield Finding("store", WARNING, message, f"{_REFRESH}, which gives the cause")
         return
@@ -46,7 +46,7 @@ def check_store(config: Config) -> Iterator[Finding]:
 
 
 def check_spec(config: Config) -> Iterator[Finding]:
-    current, known = state.observe(config, read_only=True).files, cache.read()
+    current, known = platforms.observe(config, read_only=True).files, cache.read()
     if not publish.is_published():
         if os.path.exists(survey.SPEC_PENDING):
             yield Finding("cdi", PROBLEM, "there is no spec until NVML answers", _REFRESH)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from hook.config.settings import COMPAT_DIR
 from hook.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
-    from hook.driver.gpus.inventory import Inventory
+    from hook.driver.gpus.inventory import Gpu, Inventory
     from hook.driver.nodes import Node
     from hook.driver.store.manifest import DriverFiles
 
@@ -22,15 +23,17 @@ FEATURE_NODES = {
 
 
 class Share(Record):
-    """A socket, file or directory of the host's that goes with a capability or a feature."""
+    """A socket, file or directory of the host's."""
 
     name: str
+    # A capability or a feature. With "", every container gets it.
     goes_with: str
     path: str
     is_directory: bool = False
     writable: bool = False
     # Where the host really has it.
     source: str = ""
+    executable: bool = False
 
 
 class GpuNodes(Record):
@@ -41,6 +44,8 @@ class GpuNodes(Record):
     migs: Mapping[tuple[int, int], Sequence[Node]] = {}
     # Those of every instance that it could ever have.
     spare: Sequence[Node] = ()
+    # Those that it needs beside `node`, whatever the capabilities.
+    others: Sequence[Node] = ()
 
 
 class Devices(Record):
@@ -48,13 +53,28 @@ class Devices(Record):
 
     # By the capability that needs them. Those under "" go to every container.
     control: Mapping[str, Sequence[Node]] = {}
-    # By PCI address.
+    # By `Gpu.key`.
     gpus: Mapping[str, GpuNodes] = {}
     # By "config" and "monitor".
     mig_management: Mapping[str, Node] = {}
     imex_channels: Mapping[int, Node] = {}
     features: Mapping[str, Sequence[Node]] = {}
     shares: Sequence[Share] = ()
+    # Whether the libraries learn from procfs, and from an EGL profile, which GPUs are theirs.
+    has_masks: bool = True
+    # Where an image keeps a newer libcuda that is made for these GPUs, or "".
+    compat_dir: str = COMPAT_DIR
+
+
+class Wanted(Record):
+    """A start pays for every look, so a platform need look up no more than this."""
+
+    gpus: Sequence[Gpu]
+    # Capabilities and features.
+    uses: Sequence[str] = ()
+    migs: bool = False
+    mig_management: Sequence[str] = ()
+    imex_channels: Sequence[int] = ()
 
 
 class Driver(Record):

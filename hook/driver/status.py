@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from hook import files
 from hook.config import Config
-from hook.driver import kernel, origin, state
+from hook.driver import kernel, origin, platforms, state
 from hook.driver.gpus import cache, inventory
 from hook.driver.state import State
 from hook.driver.store import manifest, search
@@ -34,9 +34,9 @@ class Status(Record):
 
 def observe(config: Config, read_only: bool = False) -> State:
     """As a CUDA container would find it. A missing nvidia-uvm is one that a start loads."""
-    current = state.observe(config, ["compute"], read_only)
+    current = platforms.observe(config, ["compute"], read_only)
     if current.name == state.LOADING and not current.is_transient and config.load_kmods:
-        return state.observe(config, (), read_only)
+        return platforms.observe(config, (), read_only)
     return current
 
 
@@ -47,15 +47,16 @@ def of(seen: State, config: Config) -> Status:
         name, message = state.DEGRADED, f"{'; '.join(faults)}; run `gpuhook doctor`"
     elif driver_files and not driver_files.is_installed:
         message += ", on the libraries that the store has retained"
+    is_discrete = platforms.is_discrete(config)
     roots = {root: search.installed_versions(root, config) for root in manifest.roots(config)}
     return Status(
         name,
         message,
         seen.version or None,
         (driver_files and driver_files.cuda) or None,
-        {root: versions for root, versions in roots.items() if versions},
-        [*filter(kernel.is_version, files.list_directory(config.store))],
-        origin.of(config, seen.version) if seen.version else None,
+        {root: versions for root, versions in roots.items() if versions and is_discrete},
+        [*filter(manifest.is_home, files.list_directory(config.store))],
+        (origin.of(config, seen.version) if is_discrete else origin.HOST) if seen.version else None,
         driver_files.root if driver_files else None,
         bool(driver_files and not driver_files.is_installed),
         known.source if known else None,
@@ -63,15 +64,15 @@ def of(seen: State, config: Config) -> Status:
 
 
 def faults_of(known: inventory.Inventory | None) -> list[str]:
-    faults = {gpu.bus_id or gpu.label(): gpu for gpu in (known.gpus if known else ()) if gpu.fault}
+    faults = {gpu.key(): gpu for gpu in (known.gpus if known else ()) if gpu.fault}
     lines = [f"{gpu.label()} {gpu.fault}" for gpu in faults.values()]
     lines += [
         f"the GPU at {bus_id} is lost (it has fallen off the bus)"
         for bus_id in kernel.bus_ids()
         if bus_id not in faults and kernel.is_off_the_bus(bus_id)
     ]
-    if known and known.source != inventory.NVML:
-        lines.append(f"NVML failed ({known.reason}), so the GPUs are known from procfs")
+    if known and known.shortfall():
+        lines.append(known.shortfall())
     return lines
 
 

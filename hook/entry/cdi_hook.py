@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 
 from hook import config, files, log, oci, programs
+from hook.config.settings import COMPAT_DIR
 from hook.entry import go_flags, hooks
 from hook.errors import ContainerError, InputError, describe, quote
 from hook.request import builder
@@ -110,7 +111,6 @@ def _run(verb: str, flags: dict[str, list[str]]) -> None:
 def _work_of(verb: str, flags: dict[str, list[str]], image: Image) -> Callable[[], None]:
     """What to do in the namespace, where nothing can be imported."""
     from hook.apply import nvidia_verbs as verbs
-    from hook.image.layout import COMPAT_DIR
 
     def last(name: str) -> str:
         return ["", *flags[name]][-1]
@@ -125,13 +125,13 @@ def _work_of(verb: str, flags: dict[str, list[str]], image: Image) -> Callable[[
         return lambda: verbs.update_application_profile(image)
     if verb == "chmod":
         return lambda: verbs.chmod(image, last("mode"), flags["path"])
-    if last("cuda-compat-container-root") not in ("", COMPAT_DIR):
-        raise InputError(f"--cuda-compat-container-root is supported only as {COMPAT_DIR}")
-    is_allowed = image.is_directory(COMPAT_DIR) and "cuda-compat" not in builder.withheld(
+    directory = last("cuda-compat-container-root") or COMPAT_DIR
+    is_allowed = image.is_directory(directory) and "cuda-compat" not in builder.withheld(
         config.load_or_last_good(read_only=True)
     )
     gpus = verbs.known_gpus() if is_allowed else ()
-    return lambda: verbs.enable_cuda_compat(image, last("host-driver-version"), gpus, is_allowed)
+    version, cuda = last("host-driver-version"), last("host-cuda-version")
+    return lambda: verbs.enable_cuda_compat(image, directory, version, cuda, gpus, is_allowed)
 
 
 def _find_container(state_files: list[str]) -> tuple[str, oci.Spec | None]:

@@ -25,6 +25,8 @@ class CudaCompat(Record):
     libraries: Sequence[tuple[str, int]]
     # Where its files really are.
     files: Sequence[str] = ()
+    # The version of CUDA that it says it has, or "".
+    cuda: str = ""
 
 
 def read_compat(image: Image, directory: str) -> CudaCompat | None:
@@ -36,7 +38,7 @@ def read_compat(image: Image, directory: str) -> CudaCompat | None:
     if len(libcudas) != 1:
         return None
     libraries = []
-    branches = None
+    branches, cuda = None, ""
     real_files = []
     for name in names:
         try:
@@ -46,21 +48,31 @@ def read_compat(image: Image, directory: str) -> CudaCompat | None:
                 if elf.soname() == name and (flags := elf.cache_flags()):
                     libraries.append((name, flags))
                 if name == libcudas[0]:
-                    branches = supported_branches(elf)
+                    branches, cuda = (
+                        supported_branches(elf),
+                        str((_note(elf) or {}).get("cuda version", "")),
+                    )
         except (OSError, ValueError):
             continue
     version = libcudas[0].removeprefix("libcuda.so.")
-    return CudaCompat(image.resolve(directory), version, branches, tuple(libraries), real_files)
+    return CudaCompat(
+        image.resolve(directory), version, branches, tuple(libraries), real_files, cuda
+    )
 
 
 def supported_branches(elf: Elf) -> list[int] | None:
+    if (note := _note(elf)) is None:
+        return None
+    listed = branches if isinstance(branches := note.get("driver"), list) else []
+    return [branch for branch in listed if type(branch) is int]
+
+
+def _note(elf: Elf) -> dict[str, object] | None:
     for owner, _, content in elf.notes():
         if owner == b"NVIDIA Corporation" and content.startswith(b"{"):
             try:
                 # NVIDIA's libraries say "driver", and its toolkit takes any case.
-                branches = jsonio.loads(content.rstrip(b"\0").lower()).get("driver")
+                return dict(jsonio.loads(content.rstrip(b"\0").lower()))
             except (ValueError, ImportError):  # Wording the error takes an import.
-                return []
-            listed = branches if isinstance(branches, list) else []
-            return [branch for branch in listed if type(branch) is int]
+                return {}
     return None

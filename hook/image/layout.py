@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from hook.architecture import NATIVE
+from hook.config.settings import COMPAT_DIR
 from hook.image import search, sites
 from hook.image.compat import CudaCompat, read_compat
 from hook.record import Record
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from hook.image.ldcache import Entry
     from hook.image.root import Image
 
-COMPAT_DIR = "/usr/local/cuda/compat"
 MUSL_PATH_FILE = f"/etc/ld-musl-{NATIVE.name}.path"
 _MAX_LISTED = 1024
 
@@ -38,7 +38,10 @@ class Layout(Record):
 
 
 def inspect(
-    image: Image, searched: Mapping[str, Sequence[str]] | None = None, listed: Iterable[str] = ()
+    image: Image,
+    searched: Mapping[str, Sequence[str]] | None = None,
+    listed: Iterable[str] = (),
+    compat_dir: str = COMPAT_DIR,
 ) -> Layout:
     """`searched` has the directories that are searched before ours, and our names to seek there."""
     listings = {
@@ -65,7 +68,7 @@ def inspect(
     return Layout(
         *directories,
         is_musl,
-        read_compat(image, COMPAT_DIR),
+        read_compat(image, compat_dir) if compat_dir else None,
         search.musl_path(image, MUSL_PATH_FILE) if is_musl else (),
         () if is_musl else search.unlisted_libraries(image, directories[:2]),
         search.shadows(image, searched or {}),

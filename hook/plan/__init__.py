@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from hook.driver.gpus.inventory import NVML
+from hook.driver import kernel
 from hook.errors import UnavailableError
 from hook.plan import nodes, root, shim
-from hook.plan.model import ACCESS, FILES, OWN_GPUS, Host, Mount, Plan
+from hook.plan.model import ACCESS, FILES, NO_PROCFS, OWN_GPUS, Host, Mount, Plan
 from hook.plan.selection import Selection, select
 from hook.request import requirements
 from hook.request.model import FLAGS, SHIM, Notice
@@ -29,9 +29,8 @@ def make_plan(request: Request, driver: Driver, host: Host, spec: Spec | None = 
             f"libcuda.so.{files.version} is missing under {files.root}",
             "install it, or leave compute out of NVIDIA_DRIVER_CAPABILITIES",
         )
-    if inventory.source != NVML:
-        message = f"NVML failed ({inventory.reason}); the GPUs are taken from procfs"
-        warnings.append(Notice("fallback", message))
+    if shortfall := inventory.shortfall():
+        warnings.append(Notice("fallback", shortfall))
     chosen = nodes.choose(request, driver.devices, selection)
     if request.way == FLAGS:
         chosen = nodes.without_making(chosen)
@@ -49,14 +48,15 @@ def make_plan(request: Request, driver: Driver, host: Host, spec: Spec | None = 
         groups,
         _view(request, driver, host),
         _mounts(request, driver, selection, host),
-        OWN_GPUS,
-        _procfs(request, selection),
+        OWN_GPUS if driver.devices.has_masks else NO_PROCFS,
+        _procfs(request, selection) if driver.devices.has_masks else (),
         (),
         (FILES, ACCESS) if grants else (FILES,),
         request.without,
         request.program_path,
         request.library_path,
         [*request.notices, *warnings, *nodes.missing_features(request, driver.devices), *of_groups],
+        compat_dir=driver.devices.compat_dir,
         named_manifests=request.named_manifests,
         volumes=[place for _, place in spec.mounts() if place.isprintable()] if spec else (),
     )
@@ -75,12 +75,12 @@ def _view(request: Request, driver: Driver, host: Host) -> View:
 
 def _mounts(request: Request, driver: Driver, selection: Selection, host: Host) -> list[Mount]:
     mounts = [
-        Mount(share.source, share.path, share.is_directory, share.writable)
+        Mount(share.source, share.path, share.is_directory, share.writable, share.executable)
         for share in driver.devices.shares
-        if share.goes_with in (*request.capabilities, *request.features)
+        if share.goes_with in ("", *request.capabilities, *request.features)
         and share.name not in request.without
     ]
-    if "graphics" in request.capabilities:
+    if "graphics" in request.capabilities and driver.devices.has_masks:
         # Not a file in the root, which other containers may share.
         minors = [gpu.minor for gpu in selection.gpus]
         source = f"{host.run_dir}/egl-profile-{root.egl_mask(minors):x}"
@@ -91,7 +91,12 @@ def _mounts(request: Request, driver: Driver, selection: Selection, host: Host) 
 def _check_requirements(request: Request, driver: Driver, selection: Selection) -> list[Notice]:
     common = {"cuda": driver.files.cuda, "driver": driver.files.version}
     each_gpu = [{**common, "arch": gpu.architecture, "brand": gpu.brand} for gpu in selection.gpus]
-    assumed = requirements.enforce(request.requirements, each_gpu or [common], request.is_lenient)
+    required = request.requirements
+    if not kernel.is_version(driver.files.version):
+        # Conditions on these are written for the branches of the ordinary driver.
+        keys = ("driver", "brand")
+        required = [(name, requirements.without_keys(text, keys)) for name, text in required]
+    assumed = requirements.enforce(required, each_gpu or [common], request.is_lenient)
     return [Notice("fallback", message) for message in assumed]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hook.config.settings import COMPAT_DIR
 from hook.driver.gpus.inventory import Gpu, gpu_from
 from hook.driver.nodes import Node
 from hook.driver.store.manifest import DriverFile, View
@@ -117,6 +118,8 @@ class Plan(Record):
     volumes: Sequence[str] = ()
     # The files that the container's variables tell Vulkan and EGL to read.
     named_manifests: Sequence[str] = ()
+    # Where the image may have a newer libcuda, or "".
+    compat_dir: str = COMPAT_DIR
 
 
 def plan_from(fields: Any) -> Plan:

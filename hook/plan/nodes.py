@@ -27,7 +27,11 @@ def choose(request: Request, devices: Devices, selection: Selection) -> list[Nod
     for node in _nodes(request, devices, selection):
         distinct.setdefault(node.path, node)
     if request.way == CDI:
-        _check_given(distinct, request.given_nodes)
+        _check_given(
+            distinct,
+            {devices.gpus[gpu.key()].node.path for gpu in selection.gpus},
+            request.given_nodes,
+        )
     return list(distinct.values())
 
 
@@ -44,7 +48,8 @@ def _nodes(request: Request, devices: Devices, selection: Selection) -> Iterator
         for node in devices.control.get(capability, ()):
             # Every container of the shim has the node. Only one that draws is worth a modprobe.
             yield node if "graphics" in request.needed else node.replace(module="")
-    yield from (devices.gpus[gpu.bus_id].node for gpu in selection.gpus)
+    for gpu in selection.gpus:
+        yield from (devices.gpus[gpu.key()].node, *devices.gpus[gpu.key()].others)
     for kind in request.mig_management:
         if kind not in devices.mig_management:
             raise UnavailableError(
@@ -53,17 +58,20 @@ def _nodes(request: Request, devices: Devices, selection: Selection) -> Iterator
             )
         yield devices.mig_management[kind]
     for gpu, gi, ci in selection.migs:
-        yield from devices.gpus[gpu.bus_id].migs[gi, ci]
+        yield from devices.gpus[gpu.key()].migs[gi, ci]
     for gpu in selection.gpus:
         # Whoever manages a GPU's instances needs the nodes of those that are made later.
         if request.mig_management and gpu.mig_mode is not None:
-            yield from devices.gpus[gpu.bus_id].spare
-    for node in (devices.imex_channels[channel] for channel in request.imex_channels):
+            yield from devices.gpus[gpu.key()].spare
+    for channel in request.imex_channels:
+        if channel not in devices.imex_channels:
+            raise DeviceError("this host has no IMEX channels", "ask for none")
+        node = devices.imex_channels[channel]
         if not node.source and "new-channels" in request.without:
             raise DeviceError(f"{node.path} does not exist", "create it, or allow channel creation")
         yield node
     for gpu in _drawing(request, selection):
-        yield from devices.gpus[gpu.bus_id].drm
+        yield from devices.gpus[gpu.key()].drm
     for feature in request.features:
         yield from devices.features.get(feature, ())
 
@@ -79,10 +87,11 @@ def _drawing(request: Request, selection: Selection) -> Iterator[Gpu]:
             yield gpu
 
 
-def _check_given(nodes: dict[str, Node], given: GivenNodes) -> None:
+def _check_given(nodes: dict[str, Node], of_gpus: set[str], given: GivenNodes) -> None:
     """Through CDI a container gets no GPU or MIG device that the engine did not give it."""
     for path, node in nodes.items():
-        if not path.rpartition("/")[2].removeprefix("nvidia").removeprefix("-cap").isdigit():
+        number = path.rpartition("/")[2].removeprefix("nvidia").removeprefix("-cap")
+        if not number.isdigit() and path not in of_gpus:
             continue
         if path not in given:
             raise out_of_date(f"the device that was asked for is now {path}")
@@ -97,7 +106,7 @@ def _check_given(nodes: dict[str, Node], given: GivenNodes) -> None:
 def by_path_links(request: Request, devices: Devices, selection: Selection) -> list[Link]:
     links = []
     for gpu in _drawing(request, selection):
-        for name in (node.path.rpartition("/")[2] for node in devices.gpus[gpu.bus_id].drm):
+        for name in (node.path.rpartition("/")[2] for node in devices.gpus[gpu.key()].drm):
             kind = "card" if name.startswith("card") else "render"
             links.append(Link(f"/dev/dri/by-path/pci-{gpu.bus_id}-{kind}", f"../{name}"))
     return links

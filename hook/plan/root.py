@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 
 from hook.architecture import NATIVE
+from hook.config.settings import COMPAT_DIR
+from hook.driver.kernel import is_version
 from hook.image import ldcache
-from hook.image.layout import COMPAT_DIR, MUSL_PATH_FILE, Layout
+from hook.image.layout import MUSL_PATH_FILE, Layout
 from hook.image.ldcache import Entry
 from hook.image.search import LOADER_CONF
 from hook.image.sites import FILE, Occupant
@@ -48,7 +50,7 @@ _MUSL = Notice(
 
 def searched_first(plan: Plan) -> dict[str, list[str]]:
     """The directories that the container searches before ours, and our names that it might find."""
-    files = plan.view.files
+    files = [file for file in plan.view.files if not file.is_mirrored()]
     programs = [file.path.removeprefix("bin/") for file in files if file.path.startswith("bin/")]
     path = [*plan.program_path, "/usr/bin"]
     searched = dict.fromkeys(path[: path.index("/usr/bin")], programs)
@@ -69,10 +71,9 @@ def plan_root(plan: Plan, layout: Layout, driver_dir: str = DRIVER_DIR) -> RootE
     mounts = [Mount(view.directory, driver_dir, is_directory=True, executable=True)]
     if not view.is_stored:
         mounts += [Mount(f.source, f"{driver_dir}/{f.path}", executable=True) for f in view.files]
-    directories = [
-        f"{driver_dir}/lib",
-        *[f"{driver_dir}/lib32"] * ("compat32" in plan.capabilities),
-    ]
+    mirrored = [os.path.dirname(one.path) for one in view.files if one.names and one.is_mirrored()]
+    folders = mirrored or ["lib", *["lib32"] * ("compat32" in plan.capabilities)]
+    directories = [f"{driver_dir}/{folder}" for folder in dict.fromkeys(folders)]
     libraries = {
         (name, file.cache_flags): _inside(driver_dir, file, name)
         for file in view.files
@@ -80,17 +81,23 @@ def plan_root(plan: Plan, layout: Layout, driver_dir: str = DRIVER_DIR) -> RootE
     }
     borrowed: dict[tuple[str, int], str] = {}
     wants_compat = "compute" in plan.capabilities and "cuda-compat" not in plan.without
-    if wants_compat and compat and can_work(compat, plan.version, plan.gpus):
+    if wants_compat and compat and can_work(compat, plan.version, plan.gpus, plan.cuda):
         directories.insert(0, compat.directory)
         for name, flags in compat.libraries:
             borrowed[name, flags] = f"{compat.directory}/{name}"
             if name == "libcuda.so.1":
                 borrowed["libcuda.so", flags] = f"{compat.directory}/{name}"
     libraries |= borrowed
-    stale = [DRIVER_DIR, SCRATCH_DIR, COMPAT_DIR, *([compat.directory] if compat else [])]
+    stale = [
+        DRIVER_DIR,
+        SCRATCH_DIR,
+        plan.compat_dir or COMPAT_DIR,
+        *([compat.directory] if compat else []),
+    ]
     return RootEdits(
         (*mounts, *plan.mounts),
         (
+            *(Link(*link) for link in view.links),
             *_shadow_links(plan, layout, driver_dir),
             *_library_links(plan, layout, driver_dir, borrowed),
             *_other_links(plan, layout, driver_dir),
@@ -103,7 +110,9 @@ def plan_root(plan: Plan, layout: Layout, driver_dir: str = DRIVER_DIR) -> RootE
         default_directories=[layout.lib, layout.lib32],
         stale_directories=stale,
         listed=[*layout.listings],
-        borrowed=(COMPAT_DIR, *borrowed.values(), *compat.files) if compat and borrowed else (),
+        borrowed=(plan.compat_dir, *borrowed.values(), *compat.files)
+        if compat and borrowed
+        else (),
     )
 
 
@@ -121,14 +130,14 @@ def _inside(driver_dir: str, file: DriverFile, name: str = "") -> str:
     """A file's path in the container: under `name`, or under a name with no version in it."""
     if not file.names:
         return f"{driver_dir}/{file.path}"
-    return f"{driver_dir}/{file.path.partition('/')[0]}/{name or file.names[-1]}"
+    return f"{driver_dir}/{file.beside(name or file.names[-1])}"
 
 
 def _library_links(
     plan: Plan, layout: Layout, driver_dir: str, borrowed: Mapping[tuple[str, int], str]
 ) -> Iterator[Link]:
     """As NVIDIA's installer has them: NAME.so, to NAME.so.1, to NAME.so.VERSION."""
-    for file in (file for file in plan.view.files if file.names):
+    for file in (file for file in plan.view.files if file.names and not file.is_mirrored()):
         folder, _, full_name = file.path.partition("/")
         lib = layout.lib32 if folder == "lib32" else layout.lib
         yield Link(f"{lib}/{full_name}", f"{driver_dir}/{file.path}", file.source)
@@ -160,7 +169,8 @@ def _other_links(plan: Plan, layout: Layout, driver_dir: str) -> Iterator[Link]:
             named = manifests.among(file, plan.named_manifests)
             paths = [*dict.fromkeys([*paths, *own, *named])] if named else own[:1] or paths
             yield from (Link(one, "", os.devnull) for one in copies if one not in paths)
-        yield from (Link(path, _inside(driver_dir, file), file.source) for path in paths)
+        target = f"{driver_dir}/{file.path}" if file.is_mirrored() else _inside(driver_dir, file)
+        yield from (Link(path, target, file.source) for path in paths)
         if file.interpreter not in ("", NATIVE.loader):
             # As on NixOS. The image's own loader will do, and knows the image's cache.
             yield Link(file.interpreter, NATIVE.loader)
@@ -206,13 +216,18 @@ def _search_path(layout: Layout, directories: list[str], stale: Sequence[str]) -
     return TextFile(MUSL_PATH_FILE, "\n".join([*directories, *kept, ""]))
 
 
-def can_work(compat: CudaCompat | None, version: str, gpus: Sequence[Gpu]) -> bool:
+def can_work(compat: CudaCompat | None, version: str, gpus: Sequence[Gpu], cuda: str = "") -> bool:
     """The image's libcuda wins only where it is newer than the host's, and can work."""
-    if not compat:
+    if not compat or not any(name == "libcuda.so.1" for name, _ in compat.libraries):
         return False
-    theirs, ours = parse_version(compat.version), parse_version(version)
-    if not theirs or not ours or not any(name == "libcuda.so.1" for name, _ in compat.libraries):
+    has_branch = is_version(version)
+    theirs, ours = map(
+        parse_version, (compat.version, version) if has_branch else (compat.cuda, cuda)
+    )
+    if not theirs or not ours:
         return False
+    if not has_branch:
+        return theirs > ours
     described = [f"{gpu.brand} {gpu.model}".lower() for gpu in gpus]
     if any(brand in text for text in described for brand in _CONSUMER_BRANDS):
         return False  # There it fails with CUDA error 804.

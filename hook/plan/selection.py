@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hook.driver.gpus.inventory import NVML
+from hook.driver.gpus.inventory import PROCFS
 from hook.errors import DeviceError, GpuhookError, UnavailableError, quote
 from hook.record import Record
 from hook.request.devices import is_mig, is_number
@@ -10,7 +10,7 @@ from hook.request.model import CDI
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Collection, Sequence
 
     from hook.driver.facts import Driver
     from hook.driver.gpus.inventory import Gpu, Inventory
@@ -45,15 +45,25 @@ def select(request: Request, driver: Driver) -> Selection:
             raise GpuFaultError(
                 f"{gpu.label()} {fault}", "ask for another GPU, and run `gpuhook doctor`"
             )
-        gpus[gpu.bus_id] = gpu
+        gpus[gpu.key()] = gpu
         if mig:
             instances = mig.gpu_instance, mig.compute_instance
-            if instances not in driver.devices.gpus[gpu.bus_id].migs:
+            if instances not in driver.devices.gpus[gpu.key()].migs:
                 raise GpuFaultError(
                     f"{mig.uuid} is gone", "see `nvidia-smi -L` for the MIG devices"
                 )
             migs[mig.uuid] = (gpu, *instances)
-    return Selection(tuple(gpus.values()), tuple(migs.values()))
+    return Selection(tuple(gpus.values()), tuple(migs.values()), _unconfined(gpus, driver))
+
+
+def _unconfined(chosen: Collection[str], driver: Driver) -> list[str]:
+    each_gpu = driver.devices.gpus
+    paths = {each_gpu[key].node.path for key in chosen}
+    return [
+        f"{path} serves every GPU of this host, so the container can also use the others; "
+        "set CUDA_VISIBLE_DEVICES to guide its programs"
+        for path in paths & {each_gpu[key].node.path for key in each_gpu if key not in chosen}
+    ]
 
 
 def out_of_date(cause: str) -> DeviceError:
@@ -63,7 +73,7 @@ def out_of_date(cause: str) -> DeviceError:
 
 
 def _fault(gpu: Gpu, driver: Driver) -> str:
-    if not gpu.fault and driver.devices.gpus[gpu.bus_id].is_off_the_bus:
+    if not gpu.fault and driver.devices.gpus[gpu.key()].is_off_the_bus:
         return "is lost (it has fallen off the bus)"
     return gpu.fault
 
@@ -78,7 +88,7 @@ def _everything(driver: Driver) -> Selection:
     migs = tuple(
         (gpu, *ids)
         for gpu in gpus
-        for ids in driver.devices.gpus[gpu.bus_id].migs
+        for ids in driver.devices.gpus[gpu.key()].migs
         if [gpu.minor, *ids] not in driver.inventory.withheld_migs
     )
     return Selection(gpus, migs, warnings)
@@ -87,7 +97,7 @@ def _everything(driver: Driver) -> Selection:
 def _not_found(name: str, inventory: Inventory) -> GpuhookError:
     shown = quote(name)[1:-1] if len(name) <= 100 else quote(name)
     gpus = inventory.gpus
-    if inventory.source != NVML and (
+    if inventory.source == PROCFS and (
         is_mig(name)
         or (name[:4].upper() == "GPU-" and not all(gpu.uuid for gpu in gpus))
         or (is_number(name.lower().removeprefix("gpu")) and any(gpu.index is None for gpu in gpus))

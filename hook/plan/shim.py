@@ -83,7 +83,7 @@ def with_files_in_spec(plan: Plan, edits: RootEdits, spec: Spec, sites: Sites) -
     return plan.replace(
         root=edits.replace(mounts=[one for one in edits.mounts if one.target not in left_out]),
         node_links=[one for one in plan.node_links if one.path.rpartition("/")[0] not in left_out],
-        procfs_mode=PARAMS if own_proc else NO_PROCFS,
+        procfs_mode=PARAMS if own_proc and plan.procfs_mode != NO_PROCFS else NO_PROCFS,
         procfs=(),
         spec_steps=(FILES, *plan.spec_steps),
         live_steps=[step for step in plan.live_steps if step != FILES],

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from hook.config.settings import CDI_KIND
-from hook.errors import ConfigError, DeviceError, InputError, quote
+from hook.config.settings import CDI_KIND, JETPACK
+from hook.errors import DeviceError, InputError, quote
 from hook.request import capabilities, devices, requirements
+from hook.request.environment import feature_variable
 from hook.request.model import CDI, HAS_CDI_HOOK, HOOK, SHIM, Notice, Request, Untouched
 
 TYPE_CHECKING = False
@@ -30,10 +31,6 @@ def build(asked: Asked, config: Config) -> Request:
         raise config.fault
     mode = _mode(asked, config)
     names, cdi_names = _by_kind(_devices(asked, config), asked, config)
-    if mode == "csv":
-        raise ConfigError(
-            'mode is "csv", which is for Tegra and is not supported', 'set it to "auto"'
-        )
     if cdi_names:
         # As with an engine's CDI devices, the image's variables add no device.
         asked = asked.replace(features=(), mig_management=(), imex_channels=(), mounted=())
@@ -50,20 +47,21 @@ def build(asked: Asked, config: Config) -> Request:
     channels, notices = _imex_channels(asked, config)
     notices += _overruled(asked, config, [*names, *cdi_names])
     features = asked.features
-    if features and (ignored := _ignored(f"NVIDIA_{features[0].upper()}", asked, config)):
+    if features and (ignored := _ignored(feature_variable(features[0]), asked, config)):
         features, notices = (), [*notices, ignored]
+    given = capabilities.with_implied(["all"], config) if gets_all else needed
     without = {*asked.without, *withheld(config)}
     if is_lenient and config.origins.get("no_cgroups", (config.path,))[0] != config.path:
         without.discard("rules")  # It is from a file of NVIDIA's, whose shim and CDI ignore it.
     return Request(
         asked.way,
         names,
-        capabilities.with_implied(["all"], config) if gets_all else needed,
+        (*given, *[JETPACK] * (JETPACK in features)),
         needed,
         () if config.disable_require else requirements.requested(asked),
         _mig_management(asked, names),
         channels,
-        features,
+        [one for one in features if one != JETPACK],
         sorted(without),
         _on_unavailable(asked, config),
         asked.program_path,

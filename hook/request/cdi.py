@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from hook.oci import Spec
     from hook.request.model import Asked, GivenNodes
 
+_GPU_NODES = ("/dev/nv", "/dev/dxg")
+
 
 def identity_variable(node_path: str) -> str:
     """A CDI device sets this to the identity of what that node stood for."""
@@ -40,4 +42,4 @@ def _given_nodes(spec: Spec, is_rootless: bool) -> GivenNodes:
     }
     if is_rootless:  # Podman then turns a device into a mount.
         nodes |= {target: None for source, target in spec.mounts() if source.endswith(target)}
-    return {path: numbers for path, numbers in nodes.items() if path.startswith("/dev/nvidia")}
+    return {path: numbers for path, numbers in nodes.items() if path.startswith(_GPU_NODES)}

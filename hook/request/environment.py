@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hook.config.settings import CAPABILITIES
+from hook.config.settings import CAPABILITIES, JETPACK
 from hook.request import capabilities
 from hook.request.devices import MOUNT_ROOT, VARIABLE
 from hook.request.model import CDI, HAS_CDI_HOOK, Asked
@@ -37,8 +37,15 @@ def read(spec: Spec, way: str) -> Asked:
             if (value := env.get(name, "").strip())
         ],
         imex_channels=[env.get("NVIDIA_IMEX_CHANNELS", "")],
-        features=[name for name in FEATURES if env.get(f"NVIDIA_{name.upper()}") == "enabled"],
+        features=[
+            *(name for name in FEATURES if env.get(feature_variable(name)) == "enabled"),
+            *[JETPACK] * (env.get(feature_variable(JETPACK)) == "csv-mounts=all"),
+        ],
     )
+
+
+def feature_variable(name: str) -> str:
+    return "NVIDIA_REQUIRE_JETPACK" if name == JETPACK else f"NVIDIA_{name.upper()}"
 
 
 def needs_of_image(spec: Spec, env: Mapping[str, str], way: str) -> Asked:

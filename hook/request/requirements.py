@@ -42,6 +42,18 @@ def parse_version(text: str) -> list[int] | None:
     return numbers
 
 
+def without_keys(expression: str, keys: Sequence[str]) -> str:
+    """For a host that has no such facts. An alternative that rests on them is no way out."""
+
+    def judged(alternative: str) -> str:
+        terms = alternative.split(",")
+        return ",".join(term for term in terms if (_parse(term) or [""])[0] not in keys)
+
+    whole = [one for one in expression.split() if judged(one) == one]
+    parts = [*map(judged, expression.split())]
+    return " ".join(whole or parts * all(parts))
+
+
 def enforce(
     requirements: Sequence[tuple[str, str]], each_gpu: Sequence[Facts], is_lenient: bool = False
 ) -> list[str]:

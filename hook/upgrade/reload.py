@@ -6,7 +6,7 @@ from hook import files, jsonio, log, paths
 from hook.cdi.refresh import refresh
 from hook.config import Config
 from hook.containers import health
-from hook.driver import kernel, origin
+from hook.driver import kernel, origin, platforms
 from hook.driver.gpus import cache
 from hook.errors import GpuhookError, UnavailableError
 from hook.kube.stopping import StopSignals
@@ -41,6 +41,7 @@ class Reloaded(Record):
 
 def judge(config: Config, options: Options) -> Reloaded:
     """What `carry_out` would do. Nothing is changed."""
+    platforms.require_discrete(config, "`gpuhook driver reload`")
     loaded = kernel.module_version() or None
     if loaded and origin.of(config, loaded) == origin.CONTAINER:
         raise UnavailableError(

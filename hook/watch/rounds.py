@@ -3,7 +3,7 @@
 from hook.cdi.refresh import EVERYTHING, refresh
 from hook.config import Config
 from hook.containers import health
-from hook.driver import kernel_log, state
+from hook.driver import kernel_log, platforms, state
 from hook.driver.gpus import cache
 from hook.errors import GpuhookError, describe
 from hook.watch.outcome import Outcome
@@ -54,7 +54,7 @@ def _note_xids() -> bool:
 
 
 def _driver(config: Config) -> Outcome:
-    current = state.observe(config)
+    current = platforms.observe(config)
     outcome = Outcome(current.name, current.message, current.version)
     found = cache.read(migs=False) if current.name == state.READY else None
     if found is None:
@@ -63,6 +63,6 @@ def _driver(config: Config) -> Outcome:
     outcome = outcome.replace(gpus=len(found.gpus), faulty_gpus=len(faults))
     if not found.is_degraded():
         return outcome
-    causes = "; ".join(faults or [f"NVML failed: {found.reason}"])
+    causes = "; ".join(faults or [found.shortfall()])
     message = f"driver {current.version} is degraded: {causes}; run `gpuhook doctor`"
     return outcome.replace(state=state.DEGRADED, message=message)

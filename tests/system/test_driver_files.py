@@ -9,7 +9,7 @@ import pytest
 
 from hook.config import Config
 from hook.driver import store
-from hook.driver.store import build
+from hook.driver.store import build, versioned
 from tests.lab import system
 from tests.lab.base import sh
 from tests.lab.host import CONFIG, NVIDIA_CONFIG
@@ -165,7 +165,7 @@ def test_no_file_of_the_store_is_ever_writable_by_others(host, monkeypatch):
         modes.append(os.stat(target).st_mode)
 
     monkeypatch.setattr(shutil, "copyfile", watched_copy)
-    build.restock(Config(), host.version, ["utility"])
+    build.restock(Config(), host.version, versioned.search, ["utility"])
     assert modes
     assert not any(mode & 0o022 for mode in modes)
     assert sh("find", STORE, "!", "-type", "l", "-perm", "/022") == ""
@@ -174,5 +174,5 @@ def test_no_file_of_the_store_is_ever_writable_by_others(host, monkeypatch):
 def test_a_cuda_version_that_could_not_be_learnt_is_asked_for_again(host, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(build, "_with_cuda", lambda driver_files: driver_files)
-        assert store.find(Config(), host.version, read_only=False).cuda == ""
-    assert store.find(Config(), host.version, read_only=False).cuda == "12.4"
+        assert store.find(Config(), host.version, False, versioned.search).cuda == ""
+    assert store.find(Config(), host.version, False, versioned.search).cuda == "12.4"

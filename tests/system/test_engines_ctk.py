@@ -94,7 +94,7 @@ def test_system(host, ctk):
 @pytest.mark.parametrize(
     ("line", "named"),
     [
-        ("cdi generate --mode=csv", "--mode=csv is not supported"),
+        ("cdi generate --mode=csv", "--mode=csv has no meaning on an ordinary host"),
         ("cdi generate --disable-hook update-ldcache", "--disable-hook is not supported"),
         ("cdi generate --driver-root=/elsewhere", "nvidia-container-cli.root=/elsewhere"),
         ("cdi transform root --from=/a", "cdi transform is not supported"),

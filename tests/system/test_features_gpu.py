@@ -415,17 +415,6 @@ def test_with_no_store_the_files_are_mounted_one_by_one(host, gpu):
     ]
 
 
-@both_ways
-@pytest.mark.parametrize(
-    ("name", "sign"), [("WSL2", "/dev/dxg"), ("Tegra", "/etc/nv_tegra_release")]
-)
-def test_other_platforms_are_refused_by_name(host, gpu, name, sign):
-    host.unload()
-    host.cleanups.callback(write(sign, "").unlink)
-    assert f"gpuhook does not support {name}" in refusal(gpu.make())
-    assert gpu.run(gpus=None).returncode == 0
-
-
 @pytest.mark.parametrize("userns", [False, True])
 @pytest.mark.parametrize("runtime", ["runc", "crun"])
 def test_the_shim_forbids_making_nodes(containers, runtime, userns):

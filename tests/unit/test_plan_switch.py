@@ -8,7 +8,7 @@ from hook.apply import cdi_devices, spec_record
 from hook.apply.grant import Grant
 from hook.config import cdi_parse
 from hook.config.settings import CAPABILITIES
-from hook.errors import ConfigError, DeviceError, RequirementError
+from hook.errors import DeviceError, RequirementError
 from hook.plan.root import plan_root
 from hook.request import environment
 from hook.request.model import CDI, HOOK, SHIM, Untouched
@@ -155,14 +155,6 @@ def test_a_spec_is_never_widened(way, setting, specs, gpus, message):
 def test_the_hook_can_be_told_to_skip_the_mode():
     setting = f"{mode('cdi')}{RUNTIME}-hook.skip-mode-detection = true"
     assert resolved(setting, [spec_file()], HOOK, gpus="3") == (["3"], [])
-
-
-@by_variable
-def test_tegras_mode_gives_no_gpu(way):
-    with pytest.raises(ConfigError, match="csv"):
-        plan(way, mode("csv"))
-    with pytest.raises(Untouched):
-        plan(way, mode("csv"), gpus="")
 
 
 @by_variable

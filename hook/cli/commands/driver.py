@@ -8,7 +8,7 @@ from hook import log
 from hook.cli import cdi_output, output, verdicts
 from hook.cli.help import Group
 from hook.cli.running import settings
-from hook.driver import kernel, status
+from hook.driver import kernel, platforms, status
 from hook.errors import InputError, quote
 from hook.record import plain
 from hook.upgrade import decision, holders, prepare, reload
@@ -62,6 +62,9 @@ def wait(timeout: float | None, as_json: bool) -> None:
 @output.json_option
 def show_holders(as_json: bool) -> None:
     """Show the processes and modules that keep the nvidia module loaded."""
+    platforms.require_discrete(
+        settings(read_only=True), "`gpuhook driver holders`", "see `gpuhook ps`"
+    )
     found = holders.find()
     if as_json:
         output.print_json(plain(found))

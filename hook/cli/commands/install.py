@@ -13,7 +13,7 @@ from hook.cli import cdi_output, changes, running
 from hook.cli.commands.refresh import show
 from hook.cli.output import print_line
 from hook.config import Config
-from hook.driver import kernel
+from hook.driver import platforms
 from hook.engines import own, requests, setup
 from hook.engines.base import Options, same_file
 from hook.engines.change import Change
@@ -112,7 +112,9 @@ def _asks(planned: Sequence[Change], settings: Config) -> changes.Asks:
 
     def will_have_gpus(directories: Sequence[str]) -> bool:
         reads_ours = any(same_file(one, os.path.dirname(cdi.SPEC_PATH)) for one in directories)
-        return has_gpus(directories) or (reads_ours and kernel.init_state() == "live")
+        return has_gpus(directories) or (
+            reads_ours and bool(platforms.current(settings).version(settings))
+        )
 
     after = View({edit.path: edit.after for change in planned for edit in change.edits})
     return {

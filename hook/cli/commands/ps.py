@@ -1,9 +1,13 @@
 import click
 
+from hook.apply.grant import NO_MINOR
 from hook.cli import health, output
 from hook.containers import discovery, observation
 from hook.containers.facts import Facts, is_gpu
 from hook.containers.health import Health
+from hook.driver.nodes import Node
+
+_MEMORY_MAJOR = 1
 
 
 @click.command("ps")
@@ -23,7 +27,7 @@ def command(ids: tuple[str, ...], with_others: bool, roots: tuple[str, ...], as_
             for one in (named.values() or everyone)
         ]
     examined.sort(key=lambda one: one.container.name or one.container.id)
-    users = [observation.users(one.container, [*filter(is_gpu, one.granted)]) for one in examined]
+    users = [observation.users(one.container, _gpu_nodes(one)) for one in examined]
     if as_json:
         documents = [
             {**health.as_document(one), "users": [*map(vars, processes)]}
@@ -35,6 +39,13 @@ def command(ids: tuple[str, ...], with_others: bool, roots: tuple[str, ...], as_
         output.print_table(headings, map(_row, examined, map(bool, users)))
     else:
         output.print_line(f"No running container {'was found' if with_others else 'has a GPU'}.")
+
+
+def _gpu_nodes(one: Health) -> list[Node]:
+    """On a Jetson some of the listed nodes are only other names for /dev/null."""
+    if NO_MINOR in one.grant.devices.values():
+        return [node for node in one.granted if node.major != _MEMORY_MAJOR]
+    return [*filter(is_gpu, one.granted)]
 
 
 def _row(one: Health, is_in_use: bool) -> tuple[str, ...]:

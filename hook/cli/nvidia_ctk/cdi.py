@@ -10,7 +10,7 @@ from hook.cli.nvidia_ctk.unsupported import ignored, refusal, refused, refused_v
 from hook.cli.output import print_line
 
 _ONE_HOOK = "its spec has one hook, which config.toml governs"
-_NO_TEGRA = "use NVIDIA's toolkit on Tegra"
+_AT_EACH_START = "each start reads the lists; see `modes.csv` in config.toml"
 
 
 @click.group("cdi")
@@ -30,9 +30,9 @@ def group() -> None:
 @refused("--disable-hook", "--disable-hooks", instead=_ONE_HOOK)
 @refused("--enable-hook", "--enable-hooks", instead=_ONE_HOOK)
 @refused("--feature-flag", "--feature-flags", instead="leave it out")
-@refused("--csv.file", instead=_NO_TEGRA)
-@refused("--csv.ignore-pattern", instead=_NO_TEGRA)
-@refused("--csv.compat-container-root", instead=_NO_TEGRA)
+@refused("--csv.file", instead=_AT_EACH_START)
+@refused("--csv.ignore-pattern", instead=_AT_EACH_START)
+@refused("--csv.compat-container-root", instead=_AT_EACH_START)
 def generate(
     driver_root: str | None, dev_root: str | None, hook_path: str | None, **options: Any
 ) -> None:

@@ -6,9 +6,8 @@ from hook import files
 from hook.cli import running
 from hook.cli.output import print_line
 from hook.config import Config
-from hook.driver import kernel, modprobe, nodes
+from hook.driver import kernel, modprobe, module_nodes, nodes, platforms
 from hook.driver.nodes import HostNodes, Node
-from hook.driver.platforms import discrete
 from hook.engines import disk
 from hook.errors import InputError, UnavailableError
 
@@ -69,18 +68,19 @@ def create_dev_char_symlinks(
 
 
 def _prepare(root: str, load: bool, dry_run: bool) -> HostNodes:
+    settings: Config = running.settings(read_only=dry_run).replace(dev_root=root)
+    platforms.require_discrete(settings, "`nvidia-ctk system`", "it makes its own nodes")
     if not dry_run and os.geteuid() != 0:
         raise InputError("making device nodes and links needs root", "run this with sudo")
     for module in _MODULES if load and not dry_run else ():
         modprobe.load(module)
-    settings: Config = running.settings(read_only=dry_run).replace(dev_root=root)
     return HostNodes(settings, root)
 
 
 def _control_nodes(host: HostNodes) -> list[Node]:
     if not kernel.init_state():
         raise UnavailableError("the nvidia module is not loaded", "add --load-kernel-modules")
-    return [node for group in discrete.control_nodes(host).values() for node in group]
+    return [node for group in module_nodes.control_nodes(host).values() for node in group]
 
 
 def _possible_nodes(host: HostNodes) -> list[Node]:
@@ -88,8 +88,10 @@ def _possible_nodes(host: HostNodes) -> list[Node]:
     minors = range(len(kernel.bus_ids()))
     return [
         *_control_nodes(host),
-        *(discrete.gpu_node(host, minor) for minor in minors),
-        *discrete.possible_mig_nodes(host, "config", "monitor", *(f"gpu{one}" for one in minors)),
+        *(module_nodes.gpu_node(host, minor) for minor in minors),
+        *module_nodes.possible_mig_nodes(
+            host, "config", "monitor", *(f"gpu{one}" for one in minors)
+        ),
     ]
 
 

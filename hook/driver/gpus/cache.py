@@ -24,7 +24,7 @@ def read(migs: bool = True) -> Inventory | None:
     load = kernel.load_identity()
     shared = _read("", load, migs)
     shared = shared and reach.seen_from_here(shared)
-    if shared and shared.source == NVML and not shared.is_partial():
+    if shared and shared.source != PROCFS and not shared.is_partial():
         return shared
     own = _read(f"-{reach.key()}", load, migs)
     answers = filter(None, (shared, own and reach.seen_from_here(own)))
@@ -34,7 +34,7 @@ def read(migs: bool = True) -> Inventory | None:
 def has_seen_all() -> bool:
     """Whether NVML has told some process here of every GPU."""
     shared = _read("", kernel.load_identity(), migs=False)
-    return bool(shared and shared.source == NVML)
+    return bool(shared and shared.source != PROCFS)
 
 
 def suffix(found: Inventory | None = None) -> str:
@@ -43,7 +43,7 @@ def suffix(found: Inventory | None = None) -> str:
 
 
 def _worth(found: Inventory) -> tuple[bool, float]:
-    return found.source == NVML, max(found.taken_at, found.logged_until)
+    return found.source != PROCFS, max(found.taken_at, found.logged_until)
 
 
 def _read(ending: str, load: list[object], migs: bool) -> Inventory | None:
@@ -78,7 +78,7 @@ def keep(found: Inventory) -> None:
             gpus=[_until_reset(gpu, struck.get(gpu.bus_id)) for gpu in found.gpus]
         )
     write(found)
-    if found.source == NVML:
+    if found.source != PROCFS:
         files.remove(f"{paths.run_dir()}/{_file_name(PROCFS, suffix(found))}")
     elif earlier and earlier.is_degraded():
         files.remove(f"{paths.run_dir()}/{_file_name(NVML, suffix(found))}")
@@ -114,4 +114,4 @@ def _merged(gpu: Gpu, before: Gpu, has_same_partitions: bool) -> Gpu:
 
 
 def _file_name(source: str, ending: str) -> str:
-    return f"gpus-{source}{ending}.json"
+    return f"gpus-{PROCFS if source == PROCFS else NVML}{ending}.json"

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-NVML, PROCFS = "nvml", "procfs"
+# Where a list of GPUs is from. The last two are for hosts whose procfs has none.
+NVML, PROCFS, CUDA, ASSUMED = "nvml", "procfs", "cuda", "assumed"
 # How long an answer with a fault in it is used before NVML is asked again.
 RETRY_SECONDS = 30
 
@@ -77,6 +78,14 @@ class Gpu(Record):
         """In an answer from procfs: whether its file has not been read yet."""
         return self.minor is None and not self.is_lost
 
+    def name(self) -> str:
+        """The most lasting that it has."""
+        return self.uuid or self.bus_id or str(self.index)
+
+    def key(self) -> str:
+        """A GPU that is part of its processor has no PCI address."""
+        return self.bus_id or self.name()
+
     def label(self) -> str:
         if self.index is None:
             return f"the GPU at {self.bus_id}"
@@ -124,7 +133,14 @@ class Inventory(Record):
         return {name: found for name in names if (found := known.get(_canonical(name)))}
 
     def is_degraded(self) -> bool:
-        return self.source != NVML or any(gpu.fault for gpu in self.gpus)
+        return self.source in (PROCFS, ASSUMED) or any(gpu.fault for gpu in self.gpus)
+
+    def shortfall(self) -> str:
+        """Why this is less than the driver should have told, or ""."""
+        if self.source == ASSUMED:
+            return f"the driver lists no GPU ({self.reason}), so one is assumed"
+        is_guessed = self.source == PROCFS
+        return f"NVML failed ({self.reason}); the GPUs are taken from procfs" * is_guessed
 
     def is_due(self, need: Need) -> bool:
         # Only NVML tells when a GPU with no instance leaves MIG mode.
@@ -134,14 +150,14 @@ class Inventory(Record):
 
     def is_doubted(self, need: Need) -> bool:
         """A GPU can be partitioned anew into instances that only their UUIDs tell apart."""
-        if need.is_fresh or self.source != NVML or not need.migs:
+        if need.is_fresh or self.source == PROCFS or not need.migs:
             return need.is_fresh
         names = [name for name in need.names if name[:4].upper() == "MIG-"]
         return len(self.look_up(names)) < len(names) and now() - self.taken_at > 1
 
     def tells(self, need: Need) -> bool:
         """Whether NVML could tell this caller no more."""
-        if self.source == NVML:
+        if self.source != PROCFS:
             return True
         if "all" in need.names:
             return not (self._gap() if need.migs else any(gpu.is_silent() for gpu in self.gpus))
@@ -155,7 +171,7 @@ class Inventory(Record):
         return self._gap() or "this process may open only some of them" * bool(self.withheld)
 
     def _gap(self) -> str:
-        for gpu in self.gpus if self.source != NVML else ():
+        for gpu in self.gpus if self.source == PROCFS else ():
             if gpu.is_silent() or gpu.index is None:
                 return f"{gpu.label()} has not been described"
             if gpu.mig_mode and not gpu.migs:

@@ -1,148 +1,148 @@
-"""The nodes and sockets of the ordinary driver, for GPUs on the PCI bus."""
+"""The ordinary driver: the nvidia module, and libraries that have its version in their names."""
 
 from __future__ import annotations
 
 import os
-import stat
 
-from hook import files
-from hook.driver import kernel
-from hook.driver.facts import FEATURE_NODES, Devices, GpuNodes, Share
-from hook.driver.nodes import HostNodes, Node
-from hook.image.confined import Root
-from hook.linux import descriptors
+from hook import paths
+from hook.driver import gate, kernel, module_nodes, store
+from hook.driver.gpus import cache
+from hook.driver.state import ABSENT, LOADING, MISMATCHED, READY, UNLOADING, State
+from hook.driver.store import manifest
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
+    from collections.abc import Sequence
 
     from hook.config import Config
-    from hook.driver.gpus.inventory import Gpu
+    from hook.driver.gpus.inventory import Inventory, Need
+    from hook.driver.store.manifest import DriverFiles, Stamps
 
-_CONTROL_MINOR, _MODESET_MINOR = 255, 254
-_IMEX = "nvidia-caps-imex-channels"
-_SHARES = (
-    # A user namespace could not pass a read-only mount on with other flags, as enroot does.
-    *(
-        (Share(name, "utility", f"/var/run/nvidia-{name}/socket", writable=True), stat.S_IFSOCK)
-        for name in ("persistenced", "fabricmanager")
-    ),
-    (Share("mps", "compute", "/tmp/nvidia-mps", True, writable=True), stat.S_IFDIR),
-    (Share("udev", "gds", "/run/udev", True), stat.S_IFDIR),
-    (Share("cufile", "gds", "/etc/cufile.json"), stat.S_IFREG),
-)
+NAME, TITLE = "discrete", "an ordinary host"
+devices = module_nodes.devices
 
 
-def devices(
-    config: Config,
-    root: str,
-    gpus: Sequence[Gpu],
-    *,
-    uses: Sequence[str],
-    migs: bool,
-    mig_management: Sequence[str],
-    imex_channels: Sequence[int],
-) -> Devices:
-    """A start pays for every look, so only these GPUs, and the capabilities and features in
-    `uses`, are looked up. `root` is the driver's."""
-    host = HostNodes(config, root)
-    each_gpu = {
-        gpu.bus_id: GpuNodes(
-            gpu_node(host, gpu.minor),
-            kernel.is_off_the_bus(gpu.bus_id),
-            _drm_nodes(host, gpu.bus_id) if "graphics" in uses else (),
-            dict(_mig_nodes(host, gpu.minor)) if migs else {},
-            possible_mig_nodes(host, f"gpu{gpu.minor}") if mig_management else (),
+def version(_config: Config) -> str:
+    return kernel.module_version() if kernel.init_state() == "live" else ""
+
+
+def search(config: Config, version: str) -> tuple[DriverFiles, Stamps]:
+    from hook.driver.store import versioned
+
+    return versioned.search(config, version)
+
+
+def observe(config: Config, capabilities: Sequence[str], read_only: bool) -> State:
+    """It takes no NVML call, and holds no module."""
+    module, version = kernel.init_state(), kernel.module_version()
+    if module == "going" or gate.is_changing():
+        remedy = "start the container when the new one is loaded"
+        return State(UNLOADING, "the driver is being unloaded", remedy, version, None, True)
+    if module == "coming" or (module and not version):
+        remedy = "see `dmesg` if it stays so"
+        return State(LOADING, "the nvidia module is still loading", remedy, version, None, True)
+    if not module:
+        return _absent(config)
+    driver_files = store.find(config, version, read_only, search)
+    if driver_files is None:
+        return _without_libraries(config, version)
+    if (
+        "compute" in capabilities
+        and driver_files.root != "/"
+        and not driver_files.source_of("libcuda")
+    ):
+        return _unfilled(version, driver_files.root, f" (it has no libcuda.so.{version})")
+    if "compute" in capabilities and "nvidia-uvm" not in kernel.majors():
+        return _without_uvm(config, driver_files)
+    return State(READY, f"driver {version} is ready", "", version, driver_files)
+
+
+def gpus(
+    config: Config, driver_files: DriverFiles, need: Need, read_only: bool, deadline: float
+) -> Inventory | None:
+    found = cache.read(need.migs)
+    if read_only and found is None:
+        from hook.driver.gpus import survey
+
+        found = survey.ask(config, driver_files, config.nvml_deadline_seconds)
+    elif not read_only and (found is None or _is_lacking(found, need)):
+        from hook.driver.gpus import query
+
+        found = query.obtain(config, driver_files, need, found, deadline)
+    if found is not None and need.is_whole_host():
+        from hook.driver.gpus import whole_host
+
+        found = whole_host.require(found)
+    return found
+
+
+def _is_lacking(found: Inventory, need: Need) -> bool:
+    if found.tells(need) and not found.is_due(need):
+        return False
+    return need.may_wake or not any(kernel.is_asleep(gpu.bus_id) for gpu in found.gpus)
+
+
+def _container_root(config: Config) -> str:
+    """The driver root that a driver container fills, if this host has one."""
+    root = manifest.roots(config)[-1]
+    return root if root != "/" and (config.root or os.path.isdir(root)) else ""
+
+
+def _may_load(config: Config) -> bool:
+    return config.load_kmods and not paths.is_rootless()
+
+
+def _absent(config: Config) -> State:
+    from hook.driver.store.search import installed_versions
+
+    cause = "there is no NVIDIA driver: the nvidia module is not loaded"
+    installed = [] if config.root not in ("", "/") else installed_versions("/", config)
+    root = _container_root(config)
+    if gate.is_expected() or (root and not installed):
+        remedy = f"check the driver container, which should fill {root}" if root else "load it"
+        return State(ABSENT, cause, remedy, is_transient=True)
+    if installed:
+        remedy = f"{installed[-1]} is installed, so run `modprobe nvidia` and see `dmesg`"
+        return State(ABSENT, cause, remedy, loadable="nvidia" * _may_load(config))
+    return State(ABSENT, cause, "install the driver, or ask for no GPU")
+
+
+def _without_libraries(config: Config, version: str) -> State:
+    from hook.driver.store.search import installed_versions
+
+    found = {root: installed_versions(root, config) for root in manifest.roots(config)}
+    root = _container_root(config)
+    others = sorted({other for versions in found.values() for other in versions} - {version})
+    if (root and not found[root]) or gate.is_expected():
+        detail = f" (the libraries found are {', '.join(others)})" if others else ""
+        return _unfilled(version, root or manifest.roots(config)[-1], detail)
+    if others:
+        cause = (
+            f"driver/library version mismatch: the loaded module is {version}, but the libraries "
+            f"are {', '.join(others)}"
         )
-        for gpu in gpus
-        if gpu.minor is not None and not gpu.fault
-    }
-    return Devices(
-        # A driver container loads its own modules.
-        control_nodes(host, may_load=root == "/" and "display" in uses),
-        each_gpu,
-        {kind: node for kind in mig_management for node in _guard_of(host, f"mig/{kind}")},
-        {one: host.node(f"/dev/{_IMEX}/channel{one}", _IMEX, one, 0o666) for one in imex_channels},
-        {
-            feature: [node for prefix in prefixes for node in host.nodes_named(prefix)]
-            for feature, prefixes in FEATURE_NODES.items()
-            if feature in uses
-        },
-        [
-            share.replace(source=source)
-            for share, kind in _SHARES
-            if share.goes_with in uses and (source := _find(root, share.path, kind))
-        ],
+        remedy = f"run `gpuhook driver reload` or reboot, or reinstall {version}"
+    else:
+        root = config.root or "/"
+        cause = f"module {version} is loaded, but libnvidia-ml.so.{version} is missing under {root}"
+        remedy = "install the driver's libraries, or set `root` to where they are"
+    return State(MISMATCHED, cause, remedy, version)
+
+
+def _unfilled(version: str, root: str, detail: str) -> State:
+    cause = f"module {version} is loaded, but the driver root {root} is not filled yet{detail}"
+    remedy = "check the driver container, or reboot if there is none"
+    return State(LOADING, cause, remedy, version, None, True)
+
+
+def _without_uvm(config: Config, driver_files: DriverFiles) -> State:
+    """Many hosts load nvidia-uvm only when the first CUDA program asks, which no container can."""
+    on_host = driver_files.root == "/"
+    return State(
+        LOADING,
+        "the nvidia-uvm module, which CUDA needs, is not loaded",
+        "run `modprobe nvidia-uvm`",
+        driver_files.version,
+        is_transient=not on_host or kernel.init_state("nvidia_uvm") == "coming",
+        loadable="nvidia-uvm" * (on_host and _may_load(config)),
     )
-
-
-def control_nodes(host: HostNodes, may_load: bool = False) -> dict[str, list[Node]]:
-    uvm = ("/dev/nvidia-uvm", "/dev/nvidia-uvm-tools") if host.has_driver("nvidia-uvm") else ()
-    modeset = host.node("/dev/nvidia-modeset", "nvidia", _MODESET_MINOR)
-    if may_load and not kernel.init_state("nvidia_modeset"):
-        modeset = modeset.replace(module="nvidia-modeset")
-    return {
-        "": [host.node("/dev/nvidiactl", "nvidia", _CONTROL_MINOR)],
-        "compute": [host.node(path, "nvidia-uvm", minor, 0o666) for minor, path in enumerate(uvm)],
-        "display": [modeset],
-    }
-
-
-def gpu_node(host: HostNodes, minor: int) -> Node:
-    return host.node(f"/dev/nvidia{minor}", "nvidia", minor)
-
-
-def possible_mig_nodes(host: HostNodes, *owners: str) -> list[Node]:
-    """Every instance has its minor from the start. An owner is "gpuN", "config" or "monitor"."""
-    rows = [
-        line.split(" ") for line in files.read_text(f"{kernel.PROC}-caps/mig-minors").split("\n")
-    ]
-    return [
-        _cap_node(host, int(row[-1]), 0o444).replace(is_spare=True)
-        for row in rows
-        if row[0].partition("/")[0] in owners and row[-1].isdecimal()
-    ]
-
-
-def _drm_nodes(host: HostNodes, bus_id: str) -> list[Node]:
-    names = files.list_directory(f"{kernel.PCI_DEVICES}/{bus_id}/drm")
-    paths = [f"/dev/dri/{name}" for name in names if name.startswith(("card", "renderD"))]
-    return [node for path in paths for node in host.existing(path)[:1]]
-
-
-def _mig_nodes(host: HostNodes, minor: int) -> Iterator[tuple[tuple[int, int], list[Node]]]:
-    for gi, ci in kernel.mig_instances(minor):
-        tree = f"gpu{minor}/mig/gi{gi}"
-        nodes = [*_guard_of(host, f"{tree}/access"), *_guard_of(host, f"{tree}/ci{ci}/access")]
-        if len(nodes) == 2:  # Or else it has just been destroyed.
-            yield (gi, ci), nodes
-
-
-def _guard_of(host: HostNodes, name: str) -> Iterator[Node]:
-    """The node that guards an entry of the driver's `capabilities` tree, if that is there."""
-    fields = kernel.parse_fields(files.read_text(f"{kernel.PROC}/capabilities/{name}"))
-    minor, mode = fields.get("DeviceFileMinor", ""), fields.get("DeviceFileMode", "")
-    if minor.isdecimal() and mode.isdecimal():
-        yield _cap_node(host, int(minor), int(mode))
-
-
-def _cap_node(host: HostNodes, minor: int, mode: int) -> Node:
-    return host.node(f"/dev/nvidia-caps/nvidia-cap{minor}", "nvidia-caps", minor, mode)
-
-
-def _find(driver_root: str, path: str, kind: int) -> str:
-    """The real path of a socket, file or directory (`kind` is S_IF*), or ""."""
-    # A driver root may have /run and no /var/run.
-    for name in dict.fromkeys((path, path.removeprefix("/var"))):
-        for root_path in dict.fromkeys((driver_root, "/")):
-            try:
-                with Root(root_path) as root, root.open(name) as fd:
-                    real = descriptors.path_of(fd)
-                    # Anyone may make /tmp/nvidia-mps, as a link to anything.
-                    if name.startswith("/tmp/") and real != root.host_path("/tmp") + name[4:]:
-                        continue
-                    if stat.S_IFMT(os.fstat(fd).st_mode) == kind:
-                        return real
-            except OSError:
-                continue
-    return ""

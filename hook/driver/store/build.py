@@ -5,18 +5,19 @@ import glob
 import os
 import shutil
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from hook import files, jsonio, log, paths
 from hook.config import Config
 from hook.driver.store import firmware, manifest, prune, verify
-from hook.driver.store.manifest import DriverFile, DriverFiles
-from hook.driver.store.search import Search
+from hook.driver.store.manifest import DriverFile, DriverFiles, Stamps
 from hook.errors import UnavailableError, describe
-from hook.image.confined import Root
 from hook.linux import selinux
 from hook.record import plain
+
+# A platform's way to find the files of a version.
+Search = Callable[[Config, str], tuple[DriverFiles, Stamps]]
 
 _DRAFT = ".incoming"
 # Then a start does without the store. Filling one by copying takes a few seconds.
@@ -26,7 +27,11 @@ _SIGNS_OF_DAMAGE = ("ELF", "ET_DYN", "file too short", "Segmentation fault", "Bu
 
 
 def restock(
-    config: Config, version: str, capabilities: Sequence[str] | None = None, force: bool = False
+    config: Config,
+    version: str,
+    search: Search,
+    capabilities: Sequence[str] | None = None,
+    force: bool = False,
 ) -> DriverFiles | None:
     """Search the host again, and bring the store and its views up to date.
 
@@ -36,9 +41,10 @@ def restock(
     stored_home, unstored_home = manifest.homes(config, version)
     if config.root not in ("", manifest.OPERATOR_ROOT) and not os.path.isdir(config.root):
         log.warning("config", f"the driver root {config.root} does not exist; correct `root`")
-    if not _search(config, version)[0].files:
+    found, _ = search(config, version)
+    if not found.files:
         return None  # Before anything is made: a host with no driver gets no store.
-    if stored_home:
+    if stored_home and found.is_keepable:
         try:
             with _locked(config.store):
                 _check_usable(stored_home)
@@ -47,7 +53,7 @@ def restock(
                     return current
                 # First, for there may be room for only one version.
                 prune.prune(config, version)
-                stocked = _stock(config, version, stored_home, capabilities)
+                stocked = _stock(config, version, search, stored_home, capabilities)
             files.remove(f"{unstored_home}/{manifest.MANIFEST}")
             return stocked
         except OSError as error:
@@ -57,24 +63,27 @@ def restock(
     if paths.writable(os.path.dirname(unstored_home)):
         try:
             with _locked(os.path.dirname(unstored_home)):
-                return _stock(config, version, unstored_home, capabilities)
+                return _stock(config, version, search, unstored_home, capabilities)
         except TimeoutError as error:
             raise UnavailableError(f"{error.filename}: {error.strerror}") from None
-    unstored = preview(config, version)
+    unstored = preview(config, version, search)
     return unstored and unstored.replace(home="", is_stored=False)
 
 
-def preview(config: Config, version: str) -> DriverFiles | None:
+def preview(config: Config, version: str, search: Search) -> DriverFiles | None:
     """What `restock` would give, with nothing written."""
-    found, _ = _search(config, version)
+    found, _ = search(config, version)
     if not found.files:
         return None
     stored_home, unstored_home = manifest.homes(config, version)
-    home = stored_home or unstored_home
-    return _with_cuda(found).replace(home=home, is_stored=bool(stored_home))
+    is_stored = bool(stored_home) and found.is_keepable
+    home = stored_home if is_stored else unstored_home
+    return _with_cuda(found).replace(home=home, is_stored=is_stored)
 
 
-def build_view(config: Config, version: str, capabilities: Sequence[str]) -> DriverFiles:
+def build_view(
+    config: Config, version: str, search: Search, capabilities: Sequence[str]
+) -> DriverFiles:
     driver_files = manifest.read_current(config, version)
     if driver_files:
         with suppress(OSError), _locked(os.path.dirname(driver_files.home), seconds=1):
@@ -83,7 +92,7 @@ def build_view(config: Config, version: str, capabilities: Sequence[str]) -> Dri
         if has_no_place and all(os.path.exists(file.source) for file in driver_files.files):
             return driver_files.replace(home="", is_stored=False)
     if not driver_files or not manifest.is_whole(driver_files.view(capabilities)):
-        driver_files = restock(config, version, capabilities, force=True)
+        driver_files = restock(config, version, search, capabilities, force=True)
     if driver_files is None:
         raise UnavailableError(f"the files of driver {version} have just gone", "try again")
     view = driver_files.view(capabilities)
@@ -94,9 +103,9 @@ def build_view(config: Config, version: str, capabilities: Sequence[str]) -> Dri
     return driver_files
 
 
-def mend(config: Config, found: DriverFiles) -> tuple[DriverFiles, list[str]]:
+def mend(config: Config, found: DriverFiles, search: Search) -> tuple[DriverFiles, list[str]]:
     """Read every file, and bring in again those that are damaged. Also returns what was done."""
-    found = restock(config, found.version, force=True) or found
+    found = restock(config, found.version, search, force=True) or found
     notes = []
     for file in [file for file, is_sound in verify.examine(found) if not is_sound]:
         outcome = "is left out" if verify.is_only_copy(file) else "has been copied again"
@@ -105,7 +114,7 @@ def mend(config: Config, found: DriverFiles) -> tuple[DriverFiles, list[str]]:
             _take_out_of_views(found.home, file.path)
             notes.append(f"{file.path} was damaged in the store, and {outcome}")
             log.event("warning", "store", notes[-1])
-    if notes and not (mended := restock(config, found.version, force=True)):
+    if notes and not (mended := restock(config, found.version, search, force=True)):
         raise UnavailableError(notes[0], f"reinstall {found.version}, or reboot")
     found = mended if notes and mended else found
     with suppress(OSError):
@@ -142,59 +151,10 @@ def _check_usable(home: str) -> None:
         raise OSError(errno.ENOTSUP, "a newer gpuhook wrote it", home)
 
 
-def _search(config: Config, version: str) -> tuple[DriverFiles, dict[str, object]]:
-    """The host's files over the retained ones. No files at all unless NVML is among them."""
-    nvml = f"lib/{manifest.NVML}.so.{version}"
-    stored_home = manifest.homes(config, version)[0]
-    stamps: dict[str, object] = {}
-    installed: dict[str, DriverFile] = {}
-    found_in = ""
-    for root in manifest.roots(config):
-        stamps[root] = manifest.stamp(root)
-        if nvml in (found := _files_under(root, config, version, stamps)):
-            installed, found_in = found, root
-            break
-    retained = _files_under(f"{stored_home}/files", config, version, {}) if stored_home else {}
-    merged = dict(retained)
-    for path, file in installed.items():
-        # In the middle of an upgrade, nvidia-smi may already be the next driver's.
-        is_program = path.startswith("bin/") and path in retained
-        if (
-            not is_program
-            or _is_same(file.source, retained[path].source)
-            or _mentions(file.source, version)
-        ):
-            merged[path] = file
-    previous = files.read_document(f"{stored_home}/{manifest.MANIFEST}", manifest.FORMAT) or {}
-    root = found_in or str(previous.get("root") or manifest.roots(config)[0])
-    chosen = tuple(merged[path] for path in sorted(merged)) if nvml in merged else ()
-    return DriverFiles(version, root, "", chosen, "", False, bool(found_in)), stamps
-
-
-def _files_under(
-    path: str, config: Config, version: str, stamps: dict[str, object]
-) -> dict[str, DriverFile]:
-    try:
-        root = Root(path)
-    except OSError:
-        return {}
-    with root:
-        search = Search(root, config.ldcache)
-        found = {file.path: file for file in search.files(version)}
-    stamps.update({**search.stamps, **stamps})
-    return found
-
-
-def _mentions(path: str, version: str) -> bool:
-    with suppress(OSError):
-        return version.encode() in files.read(path, 64 * files.MIB)
-    return False
-
-
 def _stock(
-    config: Config, version: str, home: str, capabilities: Sequence[str] | None
+    config: Config, version: str, search: Search, home: str, capabilities: Sequence[str] | None
 ) -> DriverFiles | None:
-    driver_files, stamps = _search(config, version)
+    driver_files, stamps = search(config, version)
     if not driver_files.files:
         return None
     is_stored = home == manifest.homes(config, version)[0]
@@ -209,7 +169,7 @@ def _stock(
     for path in {row[0] for row in earlier.get("files", ())} - {
         one.path for one in driver_files.files
     }:
-        if _take_out_of_views(home, path) and is_stored:
+        if _take_out_of_views(home, path) and is_stored and not path.startswith(manifest.MIRROR):
             log.warning(
                 "store", f"{path} is damaged, and is left out; reinstall {version}, or reboot"
             )
@@ -232,6 +192,8 @@ def _stock(
         "cuda": driver_files.cuda,
         "stored": is_stored,
         "installed": driver_files.is_installed,
+        "keepable": driver_files.is_keepable,
+        "links": driver_files.links,
         "files": [list(plain(file).values()) for file in driver_files.files],
     }
     for name in files.list_directory(home):
@@ -265,10 +227,12 @@ def _retain(driver_files: Sequence[DriverFile], home: str) -> list[DriverFile]:
             target = f"{home}/files/{file.path}"
             if not os.path.lexists(target):
                 added.append(target)
-            if not _is_same(file.source, target):
+            if not verify.is_same(file.source, target):
                 files.remove(f"{home}/{verify.CHECKSUMS}")
                 # An installer may write over an unversioned file in place, through a hard link.
-                _bring(file.source, target, home, may_link=os.path.basename(home) in file.path)
+                _bring(
+                    file, target, home, file.is_mirrored() or os.path.basename(home) in file.path
+                )
             kept.append(file.replace(source=target, size=os.stat(target).st_size))
     except OSError:
         for path in added:
@@ -277,25 +241,25 @@ def _retain(driver_files: Sequence[DriverFile], home: str) -> list[DriverFile]:
     return kept
 
 
-def _is_same(source: str, target: str) -> bool:
-    if not os.path.exists(target):
-        return False
-    one, other = os.stat(source), os.stat(target)
-    return (one.st_size, one.st_mtime_ns) == (other.st_size, other.st_mtime_ns)
-
-
-def _bring(source: str, target: str, home: str, may_link: bool) -> None:
+def _bring(file: DriverFile, target: str, home: str, may_link: bool) -> None:
     _make_directories(os.path.dirname(target))
-    status = os.stat(source)
+    source, status = file.source, os.stat(file.source)
+    mode = 0o755 if status.st_mode & stat.S_IXUSR else 0o644
+    if file.is_mirrored():
+        mode &= status.st_mode  # A list can name any file of the host's, also a private one.
     with _replacing(target, home) as draft:
-        if may_link and status.st_mode & stat.S_IROTH:
+        # A link would keep a setuid program within reach after its package has gone.
+        if (
+            may_link
+            and status.st_mode & (stat.S_IROTH | stat.S_ISUID | stat.S_ISGID) == stat.S_IROTH
+        ):
             with suppress(OSError):
                 os.link(source, draft)
                 return
         # Under our umask of 0, copyfile would make a file that anyone could open for writing.
         with files.create(draft, 0o600) as fd:
             shutil.copyfile(source, draft)
-            os.chmod(draft, 0o755 if status.st_mode & stat.S_IXUSR else 0o644)
+            os.chmod(draft, mode)
             os.utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns))
             selinux.share(draft)
             os.fsync(fd)  # After an upgrade and a power cut, there is no other copy.

@@ -17,6 +17,10 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 NVML = "libnvidia-ml"
 OPERATOR_ROOT = "/run/nvidia/driver"
+# Beneath it lie, by their paths on the host, the files that a container must find at those paths.
+MIRROR = "host/"
+# What was looked at, by its path, so that a start can tell when to look again.
+Stamps = dict[str, object]
 
 
 class DriverFile(Record):
@@ -38,6 +42,19 @@ class DriverFile(Record):
     # A program's loader.
     interpreter: str = ""
 
+    def is_mirrored(self) -> bool:
+        return self.path.startswith(MIRROR)
+
+    def kind(self) -> str:
+        """One of lib, lib32, bin, share and firmware."""
+        if not self.is_mirrored():
+            return self.path.partition("/")[0]
+        is_program = self.interpreter and ".so" not in os.path.basename(self.path)
+        return "bin" if is_program else "lib" if self.cache_flags else "share"
+
+    def beside(self, name: str) -> str:
+        return f"{self.path.rpartition('/')[0]}/{name}"
+
 
 class DriverFiles(Record):
     version: str
@@ -51,10 +68,17 @@ class DriverFiles(Record):
     is_stored: bool
     # False once the packages have been replaced, and only the store has this version.
     is_installed: bool
+    # False for files that are too slow to copy, and that no package can take away.
+    is_keepable: bool = True
+    # Links to directories of mirrored files, each with its target.
+    links: Sequence[Sequence[str]] = ()
 
     def source_of(self, stem: str) -> str:
-        path = f"lib/{stem}.so.{self.version}"
-        return next((file.source for file in self.files if file.path == path), "")
+        path, soname = f"lib/{stem}.so.{self.version}", f"{stem}.so.1"
+        for file in self.files:
+            if file.path == path or (soname in file.names and file.is_mirrored()):
+                return file.source
+        return ""
 
     def view(self, capabilities: Sequence[str]) -> View:
         wanted = {*capabilities}
@@ -65,7 +89,7 @@ class DriverFiles(Record):
             and ("compat32" in wanted or not file.path.startswith("lib32/"))
         )
         directory = self.home and f"{self.home}/views/{'+'.join(capabilities) or 'none'}"
-        return View(directory, chosen, self.is_stored)
+        return View(directory, chosen, self.is_stored, self.links)
 
 
 class View(Record):
@@ -75,6 +99,12 @@ class View(Record):
     directory: str
     files: Sequence[DriverFile]
     is_stored: bool
+    links: Sequence[Sequence[str]] = ()
+
+
+def is_home(name: str) -> bool:
+    """Whether it could be a version's directory in the store."""
+    return "." in name and all(part.isascii() and part.isdigit() for part in name.split("."))
 
 
 def roots(config: Config) -> list[str]:
@@ -98,7 +128,7 @@ def stamp_of(status: os.stat_result) -> list[int]:
 
 
 def search_settings(config: Config) -> list[str]:
-    return [config.root, config.ldcache, config.store]
+    return [config.root, config.ldcache, config.store, *filter(None, [config.csv_directory])]
 
 
 def read_current(config: Config, version: str) -> DriverFiles | None:
@@ -113,11 +143,17 @@ def read_current(config: Config, version: str) -> DriverFiles | None:
                 and all(stamp(path) == seen for path, seen in document["stamps"].items())
             ):
                 known = tuple(DriverFile(*row) for row in document["files"])
-                flags = document["stored"], document["installed"]
+                flags = document["stored"], document["installed"], document.get("keepable", True)
                 driver_files = DriverFiles(
-                    version, document["root"], document["cuda"], known, home, *flags
+                    version,
+                    document["root"],
+                    document["cuda"],
+                    known,
+                    home,
+                    *flags,
+                    document.get("links", ()),
                 )
-                if can_load(driver_files.source_of(NVML)):
+                if can_load(driver_files.source_of(NVML) or driver_files.source_of("libcuda")):
                     return driver_files
         except (KeyError, TypeError, AttributeError):
             pass  # A damaged manifest costs only a search.
@@ -135,8 +171,7 @@ def is_whole(chosen: View) -> bool:
     try:
         with files.Descriptor(os.open(chosen.directory, os.O_PATH)) as fd:
             for file in chosen.files:
-                folder = file.path.partition("/")[0]
-                path = f"{folder}/{file.names[0]}" if file.names else file.path
+                path = file.beside(file.names[0]) if file.names else file.path
                 size = os.stat(path, dir_fd=fd).st_size
                 if (size if chosen.is_stored else os.stat(file.source).st_size) != file.size:
                     return False

@@ -5,7 +5,6 @@ import shutil
 
 from hook import files, jsonio, log
 from hook.config import Config
-from hook.driver import kernel
 from hook.driver.store import manifest, search
 from hook.linux import processes
 
@@ -14,7 +13,7 @@ LOCK = ".lock"
 
 def prune(config: Config, loaded: str) -> list[str]:
     """Keep what is loaded, installed or mounted. The caller holds the store's `LOCK`."""
-    unneeded = {*filter(kernel.is_version, files.list_directory(config.store))} - {loaded}
+    unneeded = {*filter(manifest.is_home, files.list_directory(config.store))} - {loaded}
     for root in manifest.roots(config) if unneeded else ():
         unneeded -= {*search.installed_versions(root, config)}
     dropped = []

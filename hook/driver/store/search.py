@@ -10,7 +10,7 @@ from hook.architecture import NATIVE
 from hook.config import Config
 from hook.driver import kernel
 from hook.driver.store import catalog
-from hook.driver.store.manifest import NVML, DriverFile, stamp, stamp_of
+from hook.driver.store.manifest import NVML, DriverFile, Stamps, stamp, stamp_of
 from hook.files import read_text
 from hook.image import ldcache
 from hook.image.confined import Root
@@ -64,12 +64,10 @@ def installed_versions(root_path: str, config: Config) -> list[str]:
 
 
 class Search:
-    """`stamps` collects what was looked at, so that a start can tell when to look again."""
-
     def __init__(self, root: Root, cache_path: str = ldcache.PATH) -> None:
         self._root = root
         self._cache_path = cache_path
-        self.stamps: dict[str, object] = {}
+        self.stamps: Stamps = {}
 
     def versions(self) -> list[str]:
         found = {

@@ -34,11 +34,18 @@ def record(driver_files: DriverFiles) -> None:
     recorded, sums = _recorded(driver_files), {}
     for file in driver_files.files:
         changed, known = os.stat(file.source).st_mtime_ns, recorded.get(file.path)
-        is_same = known and (known[0] == changed or is_only_copy(file))
-        sums[file.path] = known if is_same else [changed, _checksum(file)]
+        is_known = known and (known[0] == changed or is_only_copy(file))
+        sums[file.path] = known if is_known else [changed, _checksum(file)]
     if sums != recorded:
         document = jsonio.dumps({"format": _FORMAT, "files": sums})
         files.write_atomic(f"{driver_files.home}/{CHECKSUMS}", document)
+
+
+def is_same(source: str, target: str) -> bool:
+    if not os.path.exists(target):
+        return False
+    one, other = os.stat(source), os.stat(target)
+    return (one.st_size, one.st_mtime_ns) == (other.st_size, other.st_mtime_ns)
 
 
 def is_only_copy(file: DriverFile) -> bool:

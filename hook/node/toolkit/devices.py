@@ -5,8 +5,7 @@ import os
 from hook import files, log
 from hook.cdi import management
 from hook.config import Config
-from hook.driver import kernel, nodes
-from hook.driver.platforms import discrete
+from hook.driver import kernel, module_nodes, nodes
 from hook.node.toolkit.variables import Wishes
 
 
@@ -27,7 +26,7 @@ def _make_control_nodes(dev_root: str, config: Config) -> None:
     if not os.path.isdir(directory):
         return  # The driver's root is not mounted just now.
     there = nodes.HostNodes(config.replace(dev_root=dev_root), dev_root)
-    for group in discrete.control_nodes(there).values():
+    for group in module_nodes.control_nodes(there).values():
         for node in (node for node in group if not node.source):
             with files.Descriptor(os.open(directory, os.O_PATH)) as parent:
                 nodes.make_node(node, parent, os.path.basename(node.path))
