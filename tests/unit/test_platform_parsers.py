@@ -23,7 +23,7 @@ spaces = st.sampled_from(["", " ", "\t ", "\xa0"])
         st.tuples(st.sampled_from(csv_lists.KINDS), names, spaces, st.sampled_from(["/", "//"])),
         min_size=1,
     ),
-    st.sampled_from(["\n", "\r\n", "\r", "\n\n# A comment\n"]),
+    st.sampled_from(["\n", "\r\n", "\r", ",\n", "\n\n# A comment\n"]),
     st.sampled_from([str, str.upper, '"{}"'.format]),
 )
 def test_a_list_reads_the_same_however_it_is_typed(rows, newline, spell):

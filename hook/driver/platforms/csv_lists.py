@@ -64,7 +64,9 @@ def parse(text: str) -> tuple[list[Entry], list[int]]:
     found, bad = [], []
     for number, line in enumerate(text.splitlines(), 1):
         # A spreadsheet quotes what has a space in it.
-        kind, _, path = (part.strip().strip('"').strip() for part in line.partition(","))
+        kind, _, path = (
+            part.strip().strip('"').strip() for part in line.rstrip(", ").partition(",")
+        )
         if kind.startswith("#") or not (kind or path):
             continue
         kind = kind.lower()
