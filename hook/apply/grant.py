@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 DEVICES, DRIVER = "devices", "driver"
 # For a GPU that has no node with a number in its name.
-NO_MINOR = -1
+_NO_MINOR = -1
 _ATTRIBUTE = "trusted.gpuhook.grant"
 _WORD_LISTS = ("capabilities", "mig_management", "without", "earlier_versions")
 
@@ -72,7 +72,7 @@ def name_of(gpu: Gpu, mig: Mig | None = None) -> str:
 def devices_of(plan: Plan, request: Request) -> dict[str, int]:
     named = Inventory(plan.gpus).look_up(request.devices).values()
     chosen = [(gpu, None) for gpu in plan.gpus] if "all" in request.devices else named
-    return {name_of(gpu, mig): NO_MINOR if gpu.minor is None else gpu.minor for gpu, mig in chosen}
+    return {name_of(gpu, mig): _NO_MINOR if gpu.minor is None else gpu.minor for gpu, mig in chosen}
 
 
 def of(plan: Plan, request: Request, rootfs: str) -> Grant:

@@ -66,7 +66,9 @@ class Outcome:
 def edits_for(plan: Plan, image: Image, driver_dir: str = DRIVER_DIR) -> RootEdits:
     """Look at the root, and have the part of the plan made that depends on it."""
     found = layout.inspect(image, searched_first(plan), listed_directories(plan), plan.compat_dir)
-    edits = plan_root(plan, found, driver_dir)
+    linked = sites.occupants(image, (path for path, _ in plan.view.links))
+    real = [path for path, one in linked.items() if one.kind == sites.DIRECTORY and not one.target]
+    edits = plan_root(plan, found.replace(real_directories=real), driver_dir)
     places = [link.path for link in edits.links]
     targets = [
         link.target

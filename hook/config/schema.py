@@ -38,8 +38,8 @@ def path(value: object) -> str:
     return cleaned.rstrip("/") or cleaned[:1]
 
 
-def log_path(value: object) -> str:
-    """Guides for rootless engines suggest "~/...", which NVIDIA's tools pass over as well."""
+def path_or_nothing(value: object) -> str:
+    """Guides for rootless engines suggest "~/...", and NVIDIA's tools find nothing there either."""
     return path(value) if text(value).startswith("/") else ""
 
 
@@ -134,13 +134,13 @@ KEYS = {
     _CLI + "load-kmods": Key(boolean, "load_kmods"),
     _CLI + "no-cgroups": Key(boolean, "no_cgroups", steers=True),
     _CLI + "user": Key(text, "user"),
-    _CLI + "debug": Key(log_path, "hook_log"),
+    _CLI + "debug": Key(path_or_nothing, "hook_log"),
     _CLI + "path": Key(text),
     _CLI + "environment": Key(texts),
     _CLI + "no-pivot": Key(boolean),
     _CLI + "ldconfig": Key(text),
     _RUNTIME + "runtimes": Key(programs, "runtimes", steers=True),
-    _RUNTIME + "debug": Key(log_path, "runtime_log"),
+    _RUNTIME + "debug": Key(path_or_nothing, "runtime_log"),
     _RUNTIME + "log-level": Key(text),
     _RUNTIME + "mode": Key(
         one_of("auto", "legacy", "cdi", "jit-cdi", "csv", ""),
@@ -151,8 +151,10 @@ KEYS = {
     _RUNTIME + "modes.cdi.default-kind": Key(kind, "default_kind", steers=True),
     _RUNTIME + "modes.cdi.spec-dirs": Key(paths, "spec_dirs", steers=True),
     _RUNTIME + "modes.cdi.annotation-prefixes": Key(texts, "annotation_prefixes", common, True),
-    _RUNTIME + "modes.csv.mount-spec-path": Key(path, "csv_directory", steers=True),
-    _RUNTIME + "modes.csv.compat-container-root": Key(path, "csv_compat_dir", steers=True),
+    _RUNTIME + "modes.csv.mount-spec-path": Key(path_or_nothing, "csv_directory", steers=True),
+    _RUNTIME + "modes.csv.compat-container-root": Key(
+        path_or_nothing, "csv_compat_dir", steers=True
+    ),
     _RUNTIME + "modes.jit-cdi.nvcdi-feature-flags": Key(texts, "cdi_feature_flags", both),
     _RUNTIME + "modes.jit-cdi.nvcdi-disable-hooks": Key(texts, "cdi_disabled_hooks", both),
     _RUNTIME + "modes.legacy.cuda-compat-mode": Key(

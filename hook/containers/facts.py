@@ -42,6 +42,8 @@ class Facts:
     guarded: Mapping[int, str] = field(default_factory=dict)
     # The PCI address of the GPU that each DRM node belongs to, by its path.
     drm: Mapping[str, str] = field(default_factory=dict)
+    # Whether each GPU has one node, with its minor in the name.
+    has_numbered_nodes: bool = True
 
     def guarded_by(self, node: Node) -> str:
         return self.guarded.get(node.minor, "") if driver_of(node) == "nvidia-caps" else ""
@@ -94,6 +96,7 @@ def gather(config: Config, inventory: Inventory | None = None) -> Facts:
             for bus_id in kernel.bus_ids()
             for name in files.list_directory(f"{kernel.PCI_DEVICES}/{bus_id}/drm")
         },
+        platforms.is_discrete(config),
     )
 
 

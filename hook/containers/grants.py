@@ -19,6 +19,7 @@ from hook.errors import ContainerError
 from hook.image.confined import Root
 from hook.oci import Spec
 from hook.request import builder, environment, flags
+from hook.request.cdi import GPU_NODES
 from hook.request.devices import is_mig
 from hook.request.model import HOOK, Asked, Untouched
 
@@ -57,10 +58,10 @@ def _from_device_list(container: Container) -> list[Node]:
         Node(path, device.get("major", 0), device.get("minor", 0), source=path)
         for device in container.devices
         if device.get("type") == "c"
-        and (path := str(device.get("path"))).startswith(("/dev/nvidia", "/dev/dri/"))
+        and (path := str(device.get("path"))).startswith((*GPU_NODES, "/dev/dri/"))
         and _can_be_nvidias(path, device.get("major", 0))
     ]
-    if not any(node.path.startswith("/dev/nvidia") for node in nodes):
+    if not any(node.path.startswith(GPU_NODES) for node in nodes):
         return []
     policy = [access.parse_rule(rule) for rule in container.rules]
     allowed = {*cgroups.permitted(policy, [*map(access.rule_for, nodes)])}

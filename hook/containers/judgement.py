@@ -96,7 +96,7 @@ def judge(given: Grant, facts: Facts, seen: Observed) -> list[Problem]:
         message = "has left the root that it started in, so its files cannot be examined"
         problems.append(Problem(HIDDEN, message, "look at them from inside"))
     if not facts.version:
-        message = "has no driver: none is loaded"
+        message = "has no driver: none is loaded, or it does not answer"
         return [*problems, Problem(NO_DRIVER, message, "see `gpuhook driver status`")]
     return [*problems, *_of_driver(given, facts, seen), *_of_gpus(given, facts)]
 

@@ -26,6 +26,9 @@ def check_state(config: Config) -> Iterator[Finding]:
     elif not seen.files.cuda:
         libcuda = seen.files.source_of("libcuda")
         yield Finding("driver", PROBLEM, f"{libcuda} does not load", f"ldd {libcuda}")
+    elif not seen.files.is_installed:
+        message = f"{seen.version} runs on retained libraries, since others have been installed"
+        yield Finding("driver", WARNING, message, "`reboot`, when it suits")
     else:
         yield Finding("driver", OK, f"{seen.cause}, with CUDA {seen.files.cuda}")
 
@@ -73,6 +76,8 @@ def check_gpus(config: Config, seconds: float) -> Iterator[Finding]:
         yield Finding("nvml", WARNING, found.reason, remedy)
     each_gpu = platform.devices(config, Driver(driver_files, found), Wanted(found.gpus)).gpus
     paths = {node.path for own in each_gpu.values() for node in (own.node, *own.others)}
+    for module in {own.lacking_module for own in each_gpu.values()} - {""}:
+        yield Finding("nodes", PROBLEM, f"{module} is not loaded", f"modprobe {module}")
     if len(each_gpu) > len(paths):
         message = f"{', '.join(paths)} serves every GPU, so a container that gets one can use all"
         yield Finding("nodes", WARNING, message, "set CUDA_VISIBLE_DEVICES to guide its programs")

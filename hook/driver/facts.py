@@ -46,6 +46,8 @@ class GpuNodes(Record):
     spare: Sequence[Node] = ()
     # Those that it needs beside `node`, whatever the capabilities.
     others: Sequence[Node] = ()
+    # One that CUDA needs on this GPU alone.
+    lacking_module: str = ""
 
 
 class Devices(Record):
@@ -62,6 +64,8 @@ class Devices(Record):
     shares: Sequence[Share] = ()
     # Whether the libraries learn from procfs, and from an EGL profile, which GPUs are theirs.
     has_masks: bool = True
+    # Whether conditions on the driver's version and on a GPU's brand mean anything.
+    has_branches: bool = True
     # Where an image keeps a newer libcuda that is made for these GPUs, or "".
     compat_dir: str = COMPAT_DIR
 

@@ -27,6 +27,7 @@ class Status(Record):
     retained: bool
     # Where the list of GPUs came from, once there is one.
     source: str | None
+    platform: str
 
     def is_usable(self) -> bool:
         return self.state in (state.READY, state.DEGRADED)
@@ -60,6 +61,7 @@ def of(seen: State, config: Config) -> Status:
         driver_files.root if driver_files else None,
         bool(driver_files and not driver_files.is_installed),
         known.source if known else None,
+        platforms.current(config).NAME,
     )
 
 

@@ -35,6 +35,8 @@ class Layout(Record):
     # The names of NVIDIA's in each directory that was asked about, and what they are.
     listings: Mapping[str, Sequence[str]] = {}
     occupants: Mapping[str, sites.Occupant] = {}
+    # Of the places where the host has a link to a directory, those where no link can go.
+    real_directories: Sequence[str] = ()
 
 
 def inspect(

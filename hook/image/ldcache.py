@@ -162,10 +162,14 @@ class Cache:
             self._keys[offset] = sort_key(self._string(index, 1, _NAME_LIMIT))
         return self._keys[offset]
 
+    def path_of(self, name: str, flags: int) -> str | None:
+        """That of the first entry with this name and these flags."""
+        key = sort_key(os.fsencode(name))
+        matches = self._matches(key, flags, self._first_not_above(key, 0))
+        return os.fsdecode(self._string(matches[0], 2)) if matches else None
+
     def has(self, entry: Entry) -> bool:
-        """Whether some entry has this one's name and flags."""
-        key = sort_key(os.fsencode(entry.name))
-        return bool(self._matches(key, entry.flags, self._first_not_above(key, 0)))
+        return self.path_of(entry.name, entry.flags) is not None
 
     def _matches(self, key: list[int], flags: int, first: int) -> list[int]:
         if first == len(self) or self._key(first) != key:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from hook.driver import kernel
 from hook.errors import UnavailableError
 from hook.plan import nodes, root, shim
 from hook.plan.model import ACCESS, FILES, NO_PROCFS, OWN_GPUS, Host, Mount, Plan
@@ -29,6 +28,10 @@ def make_plan(request: Request, driver: Driver, host: Host, spec: Spec | None = 
             f"libcuda.so.{files.version} is missing under {files.root}",
             "install it, or leave compute out of NVIDIA_DRIVER_CAPABILITIES",
         )
+    for gpu in selection.gpus if "compute" in request.needed else ():
+        if module := driver.devices.gpus[gpu.key()].lacking_module:
+            cause = f"the {module} module, which CUDA needs on {gpu.label()}, is not loaded"
+            raise UnavailableError(cause, f"run `modprobe {module}`")
     if shortfall := inventory.shortfall():
         warnings.append(Notice("fallback", shortfall))
     chosen = nodes.choose(request, driver.devices, selection)
@@ -92,8 +95,7 @@ def _check_requirements(request: Request, driver: Driver, selection: Selection) 
     common = {"cuda": driver.files.cuda, "driver": driver.files.version}
     each_gpu = [{**common, "arch": gpu.architecture, "brand": gpu.brand} for gpu in selection.gpus]
     required = request.requirements
-    if not kernel.is_version(driver.files.version):
-        # Conditions on these are written for the branches of the ordinary driver.
+    if not driver.devices.has_branches:
         keys = ("driver", "brand")
         required = [(name, requirements.without_keys(text, keys)) for name, text in required]
     assumed = requirements.enforce(required, each_gpu or [common], request.is_lenient)

@@ -40,6 +40,7 @@ echo "$0: this container has no GPU" >&2
 exit 127
 """
 _ON_A_VOLUME = Occupant(FILE)
+_NVIDIAS = ("libcuda", "libnv", "libdxcore")
 _CONSUMER_BRANDS = ("geforce", "titan", "nvs")
 _MUSL = Notice(
     "image",
@@ -50,12 +51,18 @@ _MUSL = Notice(
 
 def searched_first(plan: Plan) -> dict[str, list[str]]:
     """The directories that the container searches before ours, and our names that it might find."""
-    files = [file for file in plan.view.files if not file.is_mirrored()]
+    files = plan.view.files
     programs = [file.path.removeprefix("bin/") for file in files if file.path.startswith("bin/")]
     path = [*plan.program_path, "/usr/bin"]
     searched = dict.fromkeys(path[: path.index("/usr/bin")], programs)
     for directory in plan.library_path:
-        libraries = dict.fromkeys(name for file in files for name in file.names)
+        # A Jetson also brings libraries that are not NVIDIA's, such as libvulkan.
+        libraries = dict.fromkeys(
+            name
+            for file in files
+            for name in file.names
+            if not file.is_mirrored() or name.startswith(_NVIDIAS)
+        )
         searched[directory] = [*searched.get(directory, ()), *libraries]
     return searched
 
@@ -154,6 +161,12 @@ def _other_links(plan: Plan, layout: Layout, driver_dir: str) -> Iterator[Link]:
     for file in plan.view.files:
         lib = layout.lib32 if file.path.startswith("lib32/") else layout.lib
         paths = [one.replace("{lib}", lib).replace("{xorg}", layout.xorg) for one in file.places]
+        paths += [
+            link + path.removeprefix(target)
+            for link, target in plan.view.links
+            for path in (paths if link in layout.real_directories else ())
+            if path.startswith(f"{target}/")
+        ]
         if manifests.is_manifest(file):
             if manifests.identity(file) in placed:
                 continue
@@ -188,14 +201,24 @@ def _shadow_links(plan: Plan, layout: Layout, driver_dir: str) -> Iterator[Link]
     for shadow in layout.shadows:
         for file in plan.view.files:
             fits = shadow.flags == file.cache_flags or (
-                shadow.flags is None and file.path.startswith("lib/")
+                shadow.flags is None and file.kind() == "lib"
             )
             if file.path == f"bin/{shadow.name}" or (shadow.name in file.names and fits):
-                # Whoever puts a newer compat directory that can work on the path means it.
-                is_meant = can_work(shadow.compat, plan.version, plan.gpus)
-                if not ("compute" in file.capabilities and is_meant):
+                computes = "compute" in file.capabilities or file.is_mirrored()
+                if not (computes and _is_meant(shadow.compat, plan)):
                     yield Link(shadow.path, _inside(driver_dir, file), file.source)
                 break
+
+
+def _is_meant(compat: CudaCompat | None, plan: Plan) -> bool:
+    """Whoever puts a newer compat directory that can work on the path means it."""
+    if not compat or not plan.compat_dir:
+        return False
+    # Those for a Jetson have no version in their names, and the older ones have no note either.
+    is_mute = "compat" in compat.directory and not (compat.cuda or is_version(compat.version))
+    return (is_mute and not is_version(plan.version)) or can_work(
+        compat, plan.version, plan.gpus, plan.cuda
+    )
 
 
 def _placeholders(plan: Plan, driver_dir: str) -> Iterator[TextFile]:

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from hook.oci import Spec
     from hook.request.model import Asked, GivenNodes
 
-_GPU_NODES = ("/dev/nv", "/dev/dxg")
+# How the paths begin of the nodes that lead to a GPU, on any platform.
+GPU_NODES = ("/dev/nvidia", "/dev/nvgpu/", "/dev/nvhost-", "/dev/nvmap", "/dev/dxg")
 
 
 def identity_variable(node_path: str) -> str:
@@ -42,4 +43,4 @@ def _given_nodes(spec: Spec, is_rootless: bool) -> GivenNodes:
     }
     if is_rootless:  # Podman then turns a device into a mount.
         nodes |= {target: None for source, target in spec.mounts() if source.endswith(target)}
-    return {path: numbers for path, numbers in nodes.items() if path.startswith(_GPU_NODES)}
+    return {path: numbers for path, numbers in nodes.items() if path.startswith(GPU_NODES)}

@@ -1,22 +1,28 @@
 """What is measured. Each scene prints its own table."""
 
 import shutil
+import subprocess
+import time
 from pathlib import Path
 
+from hook.driver.store import search
 from tests.bench import plot
 from tests.bench.timing import call, create_to_delete, in_rounds, milliseconds, print_ratios, timed
 from tests.lab import parts, system
 from tests.lab.base import BUNDLE, LabError, checked, sh, wait_for
-from tests.lab.containers import Containers, product_program
+from tests.lab.containers import Containers, gpuhook, product_program, runtime_program
+from tests.lab.engines import IMAGE, Engines, report_of
 from tests.lab.host import product_processes
+from tests.lab.ways import make_by
 
-PLAIN = "plain runc"
-WAYS = ("shim", "hook")
+PLAIN = "the runtime alone"
+WAYS = ("shim", "hook", "cdi")
+RUNTIMES = ("runc-1.1.5", "runc", "crun")
 
 
 class Bench:
-    def __init__(self, host, rounds, toolkit):
-        self.host, self.rounds, self.toolkit = host, rounds, toolkit
+    def __init__(self, host, rounds, toolkit, runtimes):
+        self.host, self.rounds, self.toolkit, self.runtimes = host, rounds, toolkit, runtimes
         self.containers = Containers(host)
 
     def reset(self, root="/"):
@@ -24,15 +30,17 @@ class Bench:
         self.host.uninstall()
         # The shim gives every capability, so a driver with its graphics files is the honest case.
         self.host.install(root=root, extras=["graphics"])
+        # A start watches a file that is this young, in case it is still being written.
+        time.sleep(search._SETTLING_SECONDS)
+        checked(gpuhook("refresh"))
 
     def make(self, **options):
-        return self.containers.make(**{"image": "image-400", "args": ["true"], **options})
+        return make_by(
+            self.containers, **{"via": "hook", "image": "image-400", "args": ["true"], **options}
+        )
 
     def starter(self, before=lambda: None, **options):
-        # Doing nothing would be fastest.
-        report = self.make(**options).report()
-        if bool(options.get("gpus")) != bool(report.allowed_minors and report.cuda_version):
-            raise LabError(f"with {options}, the container got {report}")
+        _require_gpu(self.make(**options).report(), bool(options.get("gpus")), options)
 
         def start():
             before()
@@ -44,7 +52,7 @@ class Bench:
         """Print and return the samples of `cases`, which are options of a container."""
         starters = {name: self.starter(**common, **options) for name, options in cases.items()}
         samples = in_rounds(
-            {PLAIN: self.starter(via="none", **_image(common)), **starters}, rounds or self.rounds
+            {PLAIN: self.starter(via="none", **_setting(common)), **starters}, rounds or self.rounds
         )
         print_ratios(title, samples, PLAIN)
         return samples
@@ -59,8 +67,11 @@ class Bench:
             for prefix, paths in programs.items()
             for label, gpus in (("one GPU", "0"), ("no GPU", None))
             for via in WAYS
+            if via != "cdi" or (gpus and not prefix)
         }
-        self.compare("Create to delete", cases)
+        for runtime in self.runtimes:
+            version = sh(runtime_program(runtime), "--version").splitlines()[0]
+            self.compare(f"Create to delete, {version}", cases, runtime=runtime)
 
         def asker(**options):
             container = self.make(args=["sleep", "999"], **options).start()
@@ -74,12 +85,37 @@ class Bench:
             "state", in_rounds({PLAIN: asker(via="none"), **askers}, 3 * self.rounds), PLAIN
         )
 
+    def docker(self):
+        """All of `docker run --rm`. The lab's engines need systemd."""
+        engines = Engines(self.host)
+        if not engines.has_systemd:
+            return
+        engines.start_docker("--storage-driver=overlay2")
+        checked(gpuhook("install", "--engine=docker", "--force-restart"))
+        cases = {
+            PLAIN: (),
+            "one GPU, --gpus": ("--gpus=device=0",),
+            "one GPU, --device": ("--device=nvidia.com/gpu=0",),
+            "one GPU, --runtime": ("--runtime=nvidia", "--env=NVIDIA_VISIBLE_DEVICES=0"),
+            "no GPU, --runtime": ("--runtime=nvidia",),
+        }
+
+        def runner(name, flags):
+            _require_gpu(report_of(engines.docker_run("--rm", *flags)), "one GPU" in name, flags)
+            command = ["/usr/bin/docker", "run", "--rm", "--network=none", *flags, IMAGE, "true"]
+            return lambda: timed(subprocess.check_call, command)
+
+        samples = in_rounds(
+            {name: runner(name, flags) for name, flags in cases.items()}, self.rounds
+        )
+        print_ratios(f"docker run, Docker {engines.docker_info()['ServerVersion']}", samples, PLAIN)
+
     def footprint(self):
         """A program's peak counts its parent's size before exec, so a small `time` starts it."""
         report = self.host.scratch / "peak"
         measure = [str(parts.path("time") / "usr/bin/time"), "-f", "%M", "-o", str(report)]
         print("\nPeak memory of gpuhook's process, MB")
-        for via in WAYS:
+        for via in ("shim", "hook"):
             forget_driver()
             for state in ("first", "warm"):
                 container = self.make(gpus="0", via=via)
@@ -136,9 +172,11 @@ class Bench:
         each_way = {via: {"via": via} for via in WAYS}
         self.compare("4,000 libraries", each_way, gpus="0", image="image-4000")
         self.host.set_gpus(80)
+        checked(gpuhook("refresh"))
         self.compare("GPUs, of 80", listed([str(index) for index in range(80)]))
         self.host.set_gpus(12)
         migs = [mig.uuid for index in range(12) for mig in self.host.partition(index, 7)]
+        checked(gpuhook("refresh"))
         self.compare("MIG devices, of 84", listed(migs))
         self.reset()
         for containers, mounts in ((10, 100), (90, 900)):
@@ -204,8 +242,14 @@ class Bench:
         print(plot.stacked_bars(named))
 
 
-def _image(options):
-    return {"image": options["image"]} if "image" in options else {}
+def _require_gpu(report, is_asked_for, case):
+    """Doing nothing would be fastest."""
+    if is_asked_for != bool(report.allowed_minors and report.cuda_version):
+        raise LabError(f"with {case}, the container got {report}")
+
+
+def _setting(options):
+    return {name: options[name] for name in ("image", "runtime") if name in options}
 
 
 def forget_driver():

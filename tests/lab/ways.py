@@ -1,10 +1,12 @@
 """Each way of giving a container a GPU, behind one fixture. See `ways` and `gpu`."""
 
 import errno
+import functools
 import json
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.lab import parts, spec, system
 from tests.lab.base import checked, write
@@ -13,6 +15,7 @@ from tests.lab.containers import Containers, gpuhook
 DRIVER_DIR = "/usr/lib/gpuhook-driver"
 LIB = "/usr/lib/x86_64-linux-gnu"
 EVERY_CAPABILITY = {"NVIDIA_DRIVER_CAPABILITIES": "all"}
+PUBLISHED = Path("/var/run/cdi/nvidia.yaml")
 _MS_REMOUNT = 32
 
 
@@ -38,7 +41,8 @@ class GpuContainers(Containers):
     def make(self, gpus="0", **options):
         if self.via == "cdi":
             container = super().make(via="none", **options)
-            _add_cdi_devices(container.spec, gpus.split(","))
+            cdi = checked(gpuhook("cdi", "generate", "--format=json")).stdout
+            add_cdi_devices(container.spec, json.loads(cdi), gpus.split(","))
         else:
             container = super().make(gpus=gpus, via=self.via, **options)
         if self.old_kernel:
@@ -52,9 +56,8 @@ def gpu_fixture(host, request):
     return GpuContainers(host, request.param)
 
 
-def _add_cdi_devices(document, names):
+def add_cdi_devices(document, cdi, names):
     """What an engine does with a CDI spec."""
-    cdi = json.loads(checked(gpuhook("cdi", "generate", "--format=json")).stdout)
     devices = {device["name"]: device["containerEdits"] for device in cdi["devices"]}
     user = document["process"]["user"]
     for edits in (cdi["containerEdits"], *(devices[name] for name in names)):
@@ -64,7 +67,8 @@ def _add_cdi_devices(document, names):
             document["linux"]["devices"].append(spec.device(node["path"]) | owner)
             document["linux"]["resources"]["devices"].append(spec.allow(node["path"]))
         for hook in edits.get("hooks", []):
-            document.setdefault("hooks", {}).setdefault(hook.pop("hookName"), []).append(hook)
+            entry = {key: hook[key] for key in ("path", "args", "env")}
+            document.setdefault("hooks", {}).setdefault(hook["hookName"], []).append(entry)
 
 
 def inside(container, path):
@@ -110,3 +114,17 @@ def warnings():
     path = Path("/run/gpuhook/events.jsonl")
     events = map(json.loads, path.read_text().splitlines() if path.exists() else ())
     return [event["msg"] for event in events if event["level"] == "warning"]
+
+
+@functools.cache
+def _parsed(text):
+    return yaml.safe_load(text)
+
+
+def make_by(containers, via, gpus=None, **options):
+    """A container for any way in. CDI goes by the spec that `gpuhook refresh` has published."""
+    if via != "cdi":
+        return containers.make(via=via, gpus=gpus, **options)
+    container = containers.make(via="none", **options)
+    add_cdi_devices(container.spec, _parsed(PUBLISHED.read_text()), gpus.split(","))
+    return container

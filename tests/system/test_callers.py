@@ -253,7 +253,7 @@ def test_a_dev_that_the_host_has_too_is_left_alone(host, callers):
     script = f"""mount --bind {root} {root}; mount --bind {volume} {root}/dev
         nvidia-container-cli configure --no-cgroups --device=0 --utility {root}; :"""
     refused = run("unshare", "-m", "sh", "-ec", script)
-    assert refused.returncode == 1 and "it is on a volume" in refused.stderr
+    assert refused.returncode == 1 and "is a mount from the host" in refused.stderr
     assert not os.listdir(volume)
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -217,20 +218,62 @@ def test_further_lists_go_only_to_those_who_ask(host, gpu):
 
 
 @by_shim
-def test_changes_to_the_host_show_in_the_next_start(host, gpu, gpuhook):
+def test_new_files_show_in_the_next_start(host, gpu):
     board = Jetson(host)
-    running = gpu.start()
+    checked(gpu.run())
     board.file(f"{board.lib}/libnotinstalled.so", "new")
     board.file("/var/nvidia/nvcam/settings/later.nito", "new")
     script = f"cat {board.lib}/libnotinstalled.so /var/nvidia/nvcam/settings/later.nito"
     assert output(gpu.make(), script) == "newnew"
+
+
+@by_shim
+@pytest.mark.parametrize("release", ["36.4.3", "36.5.0"])
+def test_an_upgrade_takes_effect_at_the_next_boot(host, gpu, gpuhook, release):
+    board = Jetson(host)
+    running = gpu.start()
     board.library(f"{board.lib}/libcuda.so.1.1", "tegra-cuda", "- 12070 nvgpu")
-    board.set_release("36.5.0")
-    assert (gpu.report().cuda_version, running.report().cuda_version) == (12070, 12060)
-    assert "36.4.3, but 36.5.0" in gpuhook("check").stdout
+    for step in (lambda: None, lambda: board.set_release(release)):
+        step()
+        checked(gpuhook("watch", "--once"))
+        assert gpu.report().cuda_version == running.report().cuda_version == board.cuda
+    checked(gpuhook("check"))
+    assert "runs on retained libraries" in gpuhook("doctor").stdout
     running.delete()
-    checked(gpuhook("refresh"))
-    assert document(gpuhook("driver", "status", "--json"))["stored"] == ["36.5.0"]
+    shutil.rmtree("/run/gpuhook")
+    assert gpu.report().cuda_version == 12070
+    assert document(gpuhook("driver", "status", "--json"))["stored"] == [release]
+
+
+@ways("hook", "shim")
+@pytest.mark.parametrize(
+    ("directory", "names", "is_used"),
+    [
+        ("/usr/local/cuda/compat", ["libcuda.so.1", "libcuda.so.460.106.00"], False),
+        (f"{ARM_LIB}/tegra", ["libcuda.so.1", "libcuda.so.1.1"], False),
+        ("/usr/local/cuda-12.8/compat", ["libcuda.so.1", "libcuda.so.1.1"], True),
+    ],
+)
+def test_an_images_libcuda_on_the_path(host, gpu, directory, names, is_used):
+    board, container = Jetson(host), gpu.make(env={"LD_LIBRARY_PATH": directory})
+    for name in names:
+        put(
+            container,
+            f"{directory}/{name}",
+            stamp(parts.path("platforms") / "wsl-cuda", "- 12080 x"),
+        )
+    assert container.start().report().cuda_version == (12080 if is_used else board.cuda)
+    output(container, f"test -s {ARM_LIB}/tegra/libnvrm_gpu.so")
+
+
+@by_shim
+def test_a_discrete_gpu_needs_uvm(host, gpu, gpuhook):
+    Jetson(host, 7, with_card=True)
+    host.load(dependents=())
+    host.write_config("[nvidia-container-cli]\nload-kmods = false")
+    assert "the nvidia-uvm module, which CUDA needs on GPU 1" in refusal(gpu.make(gpus="1"))
+    assert "nvidia-uvm is not loaded" in gpuhook("doctor").stdout
+    checked(gpu.run(gpus="0"))
 
 
 @by_shim
@@ -239,6 +282,11 @@ def test_a_private_file_stays_private(host, gpu):
     path = board.file("/var/nvidia/nvcam/settings/secret.nito", mode=0o600)
     assert "Permission denied" in gpu.run("cat", path, user=(1000, 1000)).stderr
     assert gpu.run("cat", path).stdout == "data\n"
+    board.file("/opt/private/key").parent.chmod(0o700)
+    board.file(LISTS / "l4t.csv", "lib, /opt/private/key")
+    assert gpu.run("cat", "/opt/private/key").stdout == "data\n"
+    [copy] = Path("/var/lib/gpuhook/store").glob("*/files/host/opt/private/key")
+    assert copy.stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize("jetpack", [5, 6, 7])

@@ -5,12 +5,15 @@ import os
 
 import pytest
 
-from tests.lab.base import checked
+from tests.lab import parts
+from tests.lab.base import checked, stamp
 from tests.lab.platforms import GEFORCES, Wsl, may_open
 from tests.lab.ways import (
+    LIB,
     every_way,
     gpu_fixture,  # noqa: F401
     output,
+    put,
     refusal,
     warnings,
 )
@@ -115,3 +118,35 @@ def test_the_commands(host, containers, gpuhook):
     assert f"nvidia.com/gpu={GEFORCES[0].uuid}" in gpuhook("cdi", "list").stdout
     assert "has no meaning on WSL2" in gpuhook("driver", "reload").stderr
     assert "has no meaning on WSL2" in gpuhook("detach", container.id, "--device=0").stderr
+
+
+@every_way
+def test_the_hosts_libcuda_wins_over_the_images(host, gpu):
+    wsl, compat = Wsl(host), "/usr/local/cuda/compat"
+    container = gpu.make(env={"LD_LIBRARY_PATH": compat}, mounts=[wsl.volume])
+    for name in ("libcuda.so.1", "libcuda.so.575.57.08"):
+        put(container, f"{compat}/{name}", stamp(parts.path("platforms") / "wsl-cuda", "- 12090 x"))
+    assert container.start().report().cuda_version == wsl.cuda
+    output(container, f"test -s {LIB}/libcuda.so")
+
+
+@by_shim
+def test_a_new_adapter_is_seen(host, gpu):
+    wsl = Wsl(host)
+    checked(gpu.run())
+    wsl.publish("windows", GEFORCES)
+    wsl.set_adapters(*[f"3100 0 {wsl.store}"] * 2)
+    checked(gpu.run(gpus=GEFORCES[1].uuid))
+
+
+@by_shim
+def test_an_unknown_version_is_no_silent_pass(host, gpu):
+    Wsl(host).set("nvml-fails")
+    checked(gpu.run(env={"NVIDIA_REQUIRE_DRIVER": "driver>=570"}))
+    assert any("cannot be judged" in warning for warning in warnings())
+
+
+def test_a_container_that_another_tool_started(host, containers, gpuhook):
+    Wsl(host)
+    container = containers.start(via="none", devices=["/dev/dxg"])
+    assert container.id[:12] in checked(gpuhook("ps")).stdout

@@ -2,7 +2,6 @@ import re
 
 import click
 
-from hook.apply.grant import NO_MINOR
 from hook.cli import health, output
 from hook.containers.attachment import labelled
 from hook.containers.health import Health
@@ -33,7 +32,7 @@ def _print(examined: list[Health]) -> None:
         container = one.container
         gpus = [node.path for node in one.granted if re.fullmatch(r"/dev/nvidia\d+", node.path)]
         names = " ".join(path.removeprefix("/dev/") for path in gpus)
-        if NO_MINOR in one.grant.devices.values():
+        if not one.facts.has_numbered_nodes:
             names = " ".join(label for label, _ in labelled(one.grant.devices, one.facts))
         rows.append((health.short_id(container), container.name, container.pid, names, one.status))
     output.print_table(("Container", "Name", "PID", "GPUs", "Access"), rows)

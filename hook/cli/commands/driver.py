@@ -9,6 +9,7 @@ from hook.cli import cdi_output, output, verdicts
 from hook.cli.help import Group
 from hook.cli.running import settings
 from hook.driver import kernel, platforms, status
+from hook.driver.platforms import discrete
 from hook.errors import InputError, quote
 from hook.record import plain
 from hook.upgrade import decision, holders, prepare, reload
@@ -234,14 +235,15 @@ def _show_status(found: status.Status, as_json: bool) -> None:
     if as_json:
         output.print_json(plain(found))
     else:
+        has_module = found.platform == discrete.NAME
         installed = [f"{', '.join(them)} in {root}" for root, them in found.installed.items()]
         output.print_fields(
             {
                 "State": found.state,
                 "Detail": found.message,
-                "Module": found.module,
+                "Module" if has_module else "Version": found.module,
                 "CUDA": found.cuda,
-                "Installed": "; ".join(installed),
+                **({"Installed": "; ".join(installed)} if has_module else {}),
                 "Stored": ", ".join(found.stored),
                 "Managed by": found.manager,
             }

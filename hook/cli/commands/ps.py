@@ -1,6 +1,5 @@
 import click
 
-from hook.apply.grant import NO_MINOR
 from hook.cli import health, output
 from hook.containers import discovery, observation
 from hook.containers.facts import Facts, is_gpu
@@ -43,7 +42,7 @@ def command(ids: tuple[str, ...], with_others: bool, roots: tuple[str, ...], as_
 
 def _gpu_nodes(one: Health) -> list[Node]:
     """On a Jetson some of the listed nodes are only other names for /dev/null."""
-    if NO_MINOR in one.grant.devices.values():
+    if not one.facts.has_numbered_nodes:
         return [node for node in one.granted if node.major != _MEMORY_MAJOR]
     return [*filter(is_gpu, one.granted)]
 

@@ -90,6 +90,10 @@ def write(found: Inventory) -> None:
     paths.remember(_file_name(found.source, suffix(found)), jsonio.dumps(document))
 
 
+def forget() -> None:
+    files.remove(f"{paths.run_dir()}/{_file_name(NVML, suffix())}")
+
+
 def checksum(fields: object) -> int:
     """Catches a damaged cache that still parses. Importing zlib would cost more than it does."""
     return int.from_bytes(repr(fields).encode(), "little") % (2**61 - 1)

@@ -1,5 +1,6 @@
 """The lists in which JetPack names the driver's nodes and files."""
 
+import functools
 import os
 from collections.abc import Iterator
 
@@ -59,6 +60,7 @@ def read(path: str) -> tuple[list[Entry], list[int]]:
     return parse(data.decode("utf-8-sig", "surrogateescape"))
 
 
+@functools.lru_cache(16)
 def parse(text: str) -> tuple[list[Entry], list[int]]:
     """The entries, and the numbers of the lines that are skipped since they mean nothing."""
     found, bad = [], []

@@ -1,7 +1,6 @@
 """Asking libdxcore where Windows keeps each adapter's driver. The layouts are d3dkmthk.h's."""
 
 import ctypes
-from collections.abc import Iterator
 from typing import Any
 
 _WITH_COMPUTE_ONLY = 1
@@ -12,7 +11,7 @@ _MAX_PATH = 260
 
 
 class _Adapter(ctypes.Structure):
-    _fields_ = (("handle", ctypes.c_uint), ("rest", ctypes.c_uint * 4))
+    _fields_ = (("handle", ctypes.c_uint), ("luid", ctypes.c_uint * 2), ("rest", ctypes.c_uint * 2))
 
 
 class _Adapters2(ctypes.Structure):
@@ -46,14 +45,13 @@ class _Registry(ctypes.Structure):
     )
 
 
-def driver_stores(library_path: str) -> list[str]:
-    """Call it in a child: the library keeps /dev/dxg open, and waits for Windows."""
+def driver_stores(library_path: str) -> dict[str, str]:
+    """By each adapter's LUID. Call it in a child: the library waits for Windows."""
     library = ctypes.CDLL(library_path)
-    stores = (_store_of(library, handle) for handle in _handles(library))
-    return [*dict.fromkeys(filter(None, stores))]
+    return {bytes(one.luid).hex(): _store_of(library, one.handle) for one in _adapters(library)}
 
 
-def _handles(library: ctypes.CDLL) -> Iterator[int]:
+def _adapters(library: ctypes.CDLL) -> list[_Adapter]:
     listing: Any
     for name, listing in (
         ("D3DKMTEnumAdapters3", _Adapters3(_WITH_COMPUTE_ONLY)),
@@ -64,8 +62,7 @@ def _handles(library: ctypes.CDLL) -> Iterator[int]:
             continue
         listing.adapters = (_Adapter * listing.count)()
         if not enumerate_adapters(ctypes.byref(listing)):
-            yield from (adapter.handle for adapter in listing.adapters[: listing.count])
-            return
+            return [_Adapter.from_buffer_copy(one) for one in listing.adapters[: listing.count]]
     raise OSError("it lists no adapters")
 
 

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
-from hook import files
+from hook import files, paths
 from hook.config import Config
 from hook.config.settings import COMPAT_DIR, JETPACK
 from hook.driver import kernel, module_nodes, store
@@ -13,13 +14,14 @@ from hook.driver.gpus.inventory import ASSUMED, Gpu, Inventory, Need
 from hook.driver.nodes import HostNodes, Node
 from hook.driver.platforms import csv_lists
 from hook.driver.state import ABSENT, READY, State
-from hook.driver.store import manifest, mirror
+from hook.driver.store import manifest, mirror, verify
 from hook.driver.store.manifest import DriverFiles, Stamps
 from hook.errors import UnavailableError
 from hook.image.confined import Root
 
 NAME, TITLE = "tegra", "a Jetson"
 RELEASE_FILE = "/etc/nv_tegra_release"
+_RUNNING_RELEASE = f"{paths.SYSTEM_RUN_DIR}/tegra-release"
 ORIN_COMPAT_DIR = "/usr/local/cuda/compat_orin"
 # The nodes by which the integrated GPU is reached, the best first. Thor has only the last.
 _GPU_NODES = (
@@ -34,7 +36,7 @@ _THORS_ADDRESS = "0000:01:00.0"
 def is_in_use(config: Config) -> bool:
     """A board can run the ordinary driver in its place. The libcuda that the host loads tells."""
     with Root("/") as root:
-        libcuda = mirror.loaded_paths(root, config.ldcache).get("libcuda.so.1", "")
+        libcuda = mirror.loaded_paths(root, config.ldcache, ["libcuda.so.1"])["libcuda.so.1"]
     if os.path.exists(libcuda):
         return not kernel.is_version(os.path.realpath(libcuda).rpartition(".so.")[2])
     if any(map(os.path.exists, _GPU_NODES[:-1])):
@@ -43,7 +45,9 @@ def is_in_use(config: Config) -> bool:
 
 
 def version(_config: Config) -> str:
-    return parse_release(files.read_text(RELEASE_FILE))
+    """An upgrade changes the release file at once, and the kernel's driver at the next boot."""
+    running = files.read_text(_RUNNING_RELEASE)
+    return running if manifest.is_home(running) else parse_release(files.read_text(RELEASE_FILE))
 
 
 def parse_release(text: str) -> str:
@@ -64,13 +68,43 @@ def observe(config: Config, _capabilities: Sequence[str], read_only: bool) -> St
     if not _integrated_node(_listed_nodes(config, "")):
         cause = f"the host has none of the GPU's nodes that the lists in {where} name"
         return State(ABSENT, cause, "see `dmesg` for why its driver did not load", release)
+    if not read_only and not paths.is_rootless() and not os.path.exists(_RUNNING_RELEASE):
+        _note_release(release)
     if not (driver_files := store.find(config, release, read_only, search)):
         cause = f"the host has no libcuda that the lists in {where} name"
         return State(ABSENT, cause, "reinstall nvidia-l4t-cuda", release)
     return State(READY, f"Jetson Linux {release} is ready", "", release, driver_files)
 
 
+def _note_release(release: str) -> None:
+    """Only the first start of a boot does: the store goes by this file's stamp."""
+    with suppress(OSError):
+        files.make_directories(paths.SYSTEM_RUN_DIR)
+        with files.Umask(), files.create(_RUNNING_RELEASE, 0o644) as fd:
+            files.write_all(fd, release.encode())
+
+
 def search(config: Config, release: str) -> tuple[DriverFiles, Stamps]:
+    """Once an upgrade has replaced a library, those that match the kernel's driver are kept."""
+    boot: Stamps = {_RUNNING_RELEASE: manifest.stamp(_RUNNING_RELEASE)}
+    kept, stamps = manifest.read(config, release, manifest.homes(config, release)[0])
+    if kept and boot[_RUNNING_RELEASE] and boot.items() <= stamps.items() and _is_outdated(kept):
+        retained = [one.replace(origin=one.source) for one in kept.files]
+        return kept.replace(files=retained, is_installed=False), boot
+    found, stamps = _installed(config, release)
+    return found, stamps | boot
+
+
+def _is_outdated(kept: DriverFiles) -> bool:
+    if not all(os.path.exists(one.source) for one in kept.files):
+        return False
+    libraries = [one for one in kept.files if one.kind() == "lib"]
+    return not kept.is_installed or not all(
+        os.path.exists(one.origin) and verify.is_same(one.origin, one.source) for one in libraries
+    )
+
+
+def _installed(config: Config, release: str) -> tuple[DriverFiles, Stamps]:
     lists = (csv_lists.directory(config), *csv_lists.paths(config))
     stamps: Stamps = {path: manifest.stamp(path) for path in lists}
     with Root(config.root or "/") as root:
@@ -101,7 +135,13 @@ def _glob_directories(root: str, pattern: str, directory: str) -> Iterator[str]:
 def gpus(
     config: Config, driver_files: DriverFiles, need: Need, read_only: bool, _end: float
 ) -> Inventory:
-    return plain_survey.obtain(config, driver_files, need, read_only, _completed)
+    found = plain_survey.obtain(config, driver_files, need, read_only, _completed)
+    may_load = config.load_kmods and not read_only and not paths.is_rootless()
+    if may_load and not all(map(is_integrated, found.gpus)) and "nvidia-uvm" not in kernel.majors():
+        from hook.driver import modprobe
+
+        modprobe.load("nvidia-uvm")
+    return found
 
 
 def _completed(told: Sequence[Gpu]) -> list[Gpu]:
@@ -128,9 +168,11 @@ def devices(config: Config, driver: Driver, wanted: Wanted) -> Devices:
     host, every_gpu = HostNodes(config, driver.files.root), driver.inventory.gpus
     cards = [gpu for gpu in every_gpu if not is_integrated(gpu)]
     of_cards = {f"/dev/nvidia{gpu.minor}" for gpu in cards}
-    of_cards |= {node.path for gpu in cards for node in module_nodes.drm_nodes(host, gpu.bus_id)}
-    if driver.inventory.source == ASSUMED:
-        of_cards.add(f"/dev/nvidia{_DISCRETE_MINOR}")  # There may be one.
+    addresses = {gpu.bus_id for gpu in cards}
+    if driver.inventory.source == ASSUMED:  # There may be one.
+        of_cards.add(f"/dev/nvidia{_DISCRETE_MINOR}")
+        addresses = {*kernel.bus_ids()} - {_THORS_ADDRESS}
+    of_cards |= {node.path for one in addresses for node in module_nodes.drm_nodes(host, one)}
     listed = _listed_nodes(config, "") + (
         _listed_nodes(config, JETPACK) if JETPACK in wanted.uses else []
     )
@@ -148,6 +190,7 @@ def devices(config: Config, driver: Driver, wanted: Wanted) -> Devices:
         gpus=each_gpu,
         shares=[*_directories(config, driver.files.root)],
         has_masks=False,
+        has_branches=False,
         compat_dir=(config.csv_compat_dir or ORIN_COMPAT_DIR) if is_orin else COMPAT_DIR,
     )
 
@@ -162,6 +205,7 @@ def _of_card(host: HostNodes, gpu: Gpu, wanted: Wanted, common: Sequence[Node]) 
             *(module_nodes.drm_nodes(host, gpu.bus_id) if "graphics" in wanted.uses else ()),
             *common,
         ],
+        lacking_module="" if control["compute"] else "nvidia-uvm",
     )
 
 
@@ -195,9 +239,9 @@ def _is_integrated_gpus(path: str) -> bool:
 def _directories(config: Config, root_path: str) -> Iterator[Share]:
     with Root(root_path) as root:
         for entry in csv_lists.entries(config):
-            paths = (
+            named = (
                 csv_lists.matches(root_path, entry.pattern) if entry.kind == csv_lists.DIR else ()
             )
-            for path in filter(root.is_directory, paths):
+            for path in filter(root.is_directory, named):
                 source = root.host_path(path)
                 yield Share("", entry.goes_with, path, True, source=source, executable=True)

@@ -1,21 +1,24 @@
 """WSL2. Windows has the driver, and one node leads to every GPU."""
 
+import math
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 import ctypes_nvml
 from hook import files, jsonio, paths
 from hook.config import Config
 from hook.driver import kernel, store
 from hook.driver.facts import Devices, Driver, GpuNodes, Wanted
-from hook.driver.gpus import plain_survey
+from hook.driver.gpus import cache, inventory, plain_survey
 from hook.driver.gpus.inventory import Gpu, Inventory, Need
 from hook.driver.nodes import HostNodes
 from hook.driver.platforms import dxcore
 from hook.driver.state import ABSENT, READY, State
 from hook.driver.store import build, mirror
-from hook.driver.store.manifest import DriverFiles, Stamps
+from hook.driver.store.manifest import DriverFile, DriverFiles, Stamps
 from hook.errors import UnavailableError
 from hook.image.confined import Root
 
@@ -24,17 +27,31 @@ NODE = "/dev/dxg"
 DXCORE = "/usr/lib/wsl/lib/libdxcore.so"
 _VERSION_FILE, _FORMAT = "wsl-version.json", 1
 _RESTART = "run `wsl --update` and `wsl --shutdown` in Windows"
+# One command asks several times, and a dxcore that hangs should cost it one wait.
+_ANSWER_SECONDS = 2
+
+
+class _Last:
+    answer: dict[str, str] | UnavailableError
+    given_at = -math.inf
+
+
+def _adapters(config: Config) -> dict[str, str]:
+    """Asked at each start: a new Windows driver has a new store, and the old ones stay."""
+    if time.monotonic() > _Last.given_at + _ANSWER_SECONDS:
+        query = partial(dxcore.driver_stores, DXCORE)
+        try:
+            _Last.answer = ctypes_nvml.call_isolated(query, config.nvml_deadline_seconds)
+        except ctypes_nvml.NvmlError as error:
+            _Last.answer = UnavailableError(f"{DXCORE} failed: {error}", _RESTART)
+        _Last.given_at = time.monotonic()
+    if isinstance(_Last.answer, UnavailableError):
+        raise _Last.answer
+    return _Last.answer
 
 
 def _driver_store(config: Config) -> str:
-    """Asked at each start: a new Windows driver has a new one, and the old ones stay."""
-    try:
-        stores = ctypes_nvml.call_isolated(
-            lambda: dxcore.driver_stores(DXCORE), config.nvml_deadline_seconds
-        )
-    except ctypes_nvml.NvmlError as error:
-        raise UnavailableError(f"{DXCORE} failed: {error}", _RESTART) from None
-    for path in stores:
+    for path in _adapters(config).values():
         if path.startswith("/") and os.path.exists(f"{path}/libcuda.so.1.1"):
             return os.path.normpath(path)
     raise UnavailableError(
@@ -51,10 +68,11 @@ def version(config: Config) -> str:
 
 
 def _version_in(path: str, config: Config, read_only: bool) -> str:
-    """As NVML tells it, once for each store. Failing that, the store's name will do."""
+    """As NVML tells it, once for each set of adapters. Meanwhile, the store's name will do."""
+    adapters, now = _adapters(config), inventory.now()
     for directory in (paths.SYSTEM_RUN_DIR, paths.run_dir()):
         known = files.read_document(f"{directory}/{_VERSION_FILE}", _FORMAT) or {}
-        if known.get("store") == path:
+        if known.get("adapters") == adapters and now < (known.get("until") or math.inf):
             return str(known.get("version"))
     told = ""
     with suppress(ctypes_nvml.NvmlError):
@@ -62,7 +80,9 @@ def _version_in(path: str, config: Config, read_only: bool) -> str:
         told = ctypes_nvml.driver_version(library, deadline=config.nvml_deadline_seconds)
     found = told if kernel.is_version(told) else os.path.basename(path)
     if not read_only:
-        document = {"format": _FORMAT, "store": path, "version": found}
+        cache.forget()  # The GPUs may be others too.
+        until = None if found == told else now + inventory.RETRY_SECONDS
+        document = {"format": _FORMAT, "adapters": adapters, "version": found, "until": until}
         paths.remember(_VERSION_FILE, jsonio.dumps(document))
     return found
 
@@ -93,8 +113,15 @@ def search(config: Config, current: str) -> tuple[DriverFiles, Stamps]:
         for name in root.names(path):
             if ".so" in name or name.endswith((".bin", ".dll")):
                 found.add(f"{path}/{name}")
-        listed = DriverFiles(current, "/", "", found.files(), "", False, True, is_keepable=False)
+        placed = [*map(_with_customary_places, found.files())]
+    listed = DriverFiles(current, "/", "", placed, "", False, True, is_keepable=False)
     return listed if listed.source_of("libcuda") else listed.replace(files=()), found.stamps
+
+
+def _with_customary_places(file: DriverFile) -> DriverFile:
+    """For a linker, and for programs that hard-code them."""
+    names = [name for name in file.names if name.startswith(("libcuda.", "libnvidia-ml."))]
+    return file.replace(places=[*file.places, *(f"{{lib}}/{name}" for name in names)])
 
 
 def gpus(

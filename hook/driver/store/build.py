@@ -246,19 +246,19 @@ def _bring(file: DriverFile, target: str, home: str, may_link: bool) -> None:
     source, status = file.source, os.stat(file.source)
     mode = 0o755 if status.st_mode & stat.S_IXUSR else 0o644
     if file.is_mirrored():
-        mode &= status.st_mode  # A list can name any file of the host's, also a private one.
+        mode &= file.mode  # A list can name any file of the host's, also a private one.
+    # A link would keep a setuid program within reach after its package has gone.
+    is_plain = file.mode & stat.S_IROTH and not status.st_mode & (stat.S_ISUID | stat.S_ISGID)
     with _replacing(target, home) as draft:
-        # A link would keep a setuid program within reach after its package has gone.
-        if (
-            may_link
-            and status.st_mode & (stat.S_IROTH | stat.S_ISUID | stat.S_ISGID) == stat.S_IROTH
-        ):
+        if may_link and is_plain:
             with suppress(OSError):
                 os.link(source, draft)
                 return
         # Under our umask of 0, copyfile would make a file that anyone could open for writing.
         with files.create(draft, 0o600) as fd:
             shutil.copyfile(source, draft)
+            if not mode & stat.S_IROTH and not paths.is_rootless():
+                os.chown(draft, -1, status.st_gid)
             os.chmod(draft, mode)
             os.utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns))
             selinux.share(draft)

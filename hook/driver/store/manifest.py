@@ -135,29 +135,25 @@ def read_current(config: Config, version: str) -> DriverFiles | None:
     """What a manifest says, provided that nothing it was made from has changed."""
     # One without the store is there only for as long as the store has been found unfit.
     for home in filter(None, homes(config, version)[::-1]):
-        document = files.read_document(f"{home}/{MANIFEST}", FORMAT)
-        try:
-            if (
-                document
-                and document["settings"] == search_settings(config)
-                and all(stamp(path) == seen for path, seen in document["stamps"].items())
-            ):
-                known = tuple(DriverFile(*row) for row in document["files"])
-                flags = document["stored"], document["installed"], document.get("keepable", True)
-                driver_files = DriverFiles(
-                    version,
-                    document["root"],
-                    document["cuda"],
-                    known,
-                    home,
-                    *flags,
-                    document.get("links", ()),
-                )
-                if can_load(driver_files.source_of(NVML) or driver_files.source_of("libcuda")):
-                    return driver_files
-        except (KeyError, TypeError, AttributeError):
-            pass  # A damaged manifest costs only a search.
+        found, stamps = read(config, version, home)
+        is_current = found and all(stamp(path) == seen for path, seen in stamps.items())
+        if found and is_current and can_load(found.source_of(NVML) or found.source_of("libcuda")):
+            return found
     return None
+
+
+def read(config: Config, version: str, home: str) -> tuple[DriverFiles | None, Stamps]:
+    """None for a manifest that is damaged, or was made with other settings."""
+    document = files.read_document(f"{home}/{MANIFEST}", FORMAT)
+    try:
+        if document and document["settings"] == search_settings(config):
+            known = tuple(DriverFile(*row) for row in document["files"])
+            flags = document["stored"], document["installed"], document.get("keepable", True)
+            found = DriverFiles(version, document["root"], document["cuda"], known, home, *flags)
+            return found.replace(links=document.get("links", ())), {**document["stamps"]}
+    except (KeyError, TypeError):
+        pass
+    return None, {}
 
 
 def can_load(library: str) -> bool:

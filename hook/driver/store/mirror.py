@@ -13,13 +13,13 @@ from hook.image.confined import Root
 from hook.image.elf import Elf
 
 
-def loaded_paths(root: Root, cache_path: str) -> dict[str, str]:
-    """By its name, the path at which the root's own loader finds each library."""
+def loaded_paths(root: Root, cache_path: str, names: Iterable[str]) -> dict[str, str]:
+    """Where the root's own loader finds each library, or ""."""
     try:
-        entries = ldcache.Cache(root.read(cache_path, ldcache.SIZE_LIMIT)).entries()
+        cache = ldcache.Cache(root.read(cache_path, ldcache.SIZE_LIMIT))
     except (OSError, ValueError):
-        return {}
-    return {one.name: one.path for one in entries[::-1] if one.flags == NATIVE.cache_flags}
+        cache = ldcache.Cache()
+    return {name: cache.path_of(name, NATIVE.cache_flags) or "" for name in names}
 
 
 class Mirror:
@@ -53,12 +53,12 @@ class Mirror:
 
     def files(self) -> list[DriverFile]:
         """Of those with one soname, only the one that the host would load keeps it."""
-        loaded = loaded_paths(self._root, self._cache_path)
         rivals: dict[str, list[str]] = {}
         for real, file in self._files.items():
             for soname in file.names:
                 rivals.setdefault(soname, []).append(real)
-        chosen = {self._best(soname, them, loaded.get(soname)) for soname, them in rivals.items()}
+        loaded = loaded_paths(self._root, self._cache_path, rivals)
+        chosen = {self._best(soname, them, loaded[soname]) for soname, them in rivals.items()}
         # The links to directories lead to these already.
         linked = tuple(f"{path}/" for path in self.links)
         found = [
@@ -71,12 +71,12 @@ class Mirror:
         # Its directory is then the first that a later ldconfig reads.
         return sorted(found, key=lambda file: "libcuda.so.1" not in file.names)
 
-    def _best(self, soname: str, candidates: Iterable[str], loaded: str | None) -> str:
+    def _best(self, soname: str, candidates: Iterable[str], loaded: str) -> str:
         def rank(real: str) -> tuple[bool, bool, bool, str]:
             directory, name = os.path.split(real)
             aliases = [os.path.split(place) for place in self._files[real].places]
             return (
-                bool(loaded) and self._real(loaded or "") == real,
+                bool(loaded) and self._real(loaded) == real,
                 any(one == soname and where != directory for where, one in aliases),
                 any(one == soname for _, one in aliases),
                 name,  # As ldconfig chooses.
@@ -97,7 +97,10 @@ class Mirror:
     ) -> DriverFile:
         source, name = self._root.host_path(real), os.path.basename(real)
         file = DriverFile(MIRROR + real[1:], source, source, status.st_size, capabilities, ())
-        file = file.replace(mode=status.st_mode & 0o777)
+        # In the store it lies in directories that are open to all.
+        above = (source[:end] for end, char in enumerate(source) if char == "/" and end)
+        is_hidden = any(not os.stat(one).st_mode & stat.S_IXOTH for one in above)
+        file = file.replace(mode=status.st_mode & (0o700 if is_hidden else 0o777))
         with suppress(OSError, ValueError), self._root.open_file(real) as fd:
             elf = Elf(fd)
             if elf.cache_flags() == NATIVE.cache_flags and elf.is_whole():

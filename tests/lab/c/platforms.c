@@ -164,7 +164,7 @@ static int enumerate(struct listing *listing, int with_compute_only) {
     listing->count = listing->adapters ? 0 : 16;
     for (unsigned i = 0; listing->adapters && i < known && listing->count < room; i++)
         if (with_compute_only || !adapters[i].is_compute_only)
-            listing->adapters[listing->count++] = (struct info){.handle = FIRST_HANDLE + i};
+            listing->adapters[listing->count++] = (struct info){.handle = FIRST_HANDLE + i, .luid = {i}};
     return 0;
 }
 
