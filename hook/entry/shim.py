@@ -85,6 +85,10 @@ def _edit_spec(call: Invocation, runtime: str, config: Config) -> None:
         ):
             raise
         return
+    if plan and plan.live_steps and programs.is_bundle():
+        from hook.entry import finisher
+
+        finisher.leave(spec)
     if plan or spec.document != jsonio.loads(data):
         spec_record.save(spec)
 

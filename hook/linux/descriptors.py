@@ -39,3 +39,20 @@ def mount_id(fd: int) -> str:
 
 def identity(status: os.stat_result) -> tuple[int, int]:
     return status.st_dev, status.st_ino
+
+
+def detach(name: str, keep: int) -> int:
+    """Close every descriptor but `keep`, which may move: a runtime waits for its hook's pipes."""
+    while keep < 3:
+        keep = os.dup(keep)
+    os.closerange(0, keep)
+    os.closerange(keep + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+    for _ in range(3):
+        os.open(os.devnull, os.O_RDWR)
+    os.chdir("/")
+    try:
+        with Descriptor(os.open("/proc/self/comm", os.O_WRONLY)) as comm:
+            os.write(comm, name.encode())
+    except OSError:
+        pass
+    return keep

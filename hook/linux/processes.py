@@ -2,7 +2,6 @@
 
 import ctypes
 import errno
-import fcntl
 import os
 from contextlib import suppress
 
@@ -80,16 +79,3 @@ def _send_by_pidfd(handle: int, number: int) -> bool:
             raise ProcessLookupError
         return False
     return True
-
-
-def detach(name: str, keep: int) -> int:
-    """Close every descriptor but a copy of `keep`: a runtime waits for its hook's pipes."""
-    keep = fcntl.fcntl(keep, fcntl.F_DUPFD, 3)
-    os.closerange(0, keep)
-    os.closerange(keep + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
-    for _ in range(3):
-        os.open(os.devnull, os.O_RDWR)
-    os.chdir("/")
-    with suppress(OSError), open("/proc/self/comm", "w") as comm:
-        comm.write(name)
-    return keep

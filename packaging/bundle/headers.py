@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hook import config, oci, paths, programs
-from hook.entry import runtime_args, shim
+from hook.entry import finisher, runtime_args, shim
 
 HERE = Path(__file__).parent
 PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
@@ -35,6 +35,7 @@ def names() -> str:
         "DEFAULT_RUNTIMES": "\n".join(config.Config().runtimes),
         "DEFAULT_SIGNS": "\n".join(config.signs_of_a_request(config.Config())),
         "FALLBACK_PATH": programs.FALLBACK_PATH,
+        "FINISHER_VARIABLE": finisher.VARIABLE,
         "FINGERPRINT_LIMIT": shim.FINGERPRINT_LIMIT,
         "RUN_DIR": paths.SYSTEM_RUN_DIR,
         "SHIM_FIELD": f'"{oci.SHIM_FIELD}"',
@@ -55,15 +56,18 @@ def start_modules() -> list[str]:
 
 
 def without_types(path: Path) -> ast.Module:
-    """Signatures' annotations are strings that every start would load, and none would read."""
+    """Annotations are strings that every start would load. A `Record` needs only their names."""
     tree = ast.parse(path.read_bytes())
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
             node.returns = None
         elif isinstance(node, ast.arg):
             node.annotation = None
+        elif isinstance(node, ast.AnnAssign):
+            node.annotation = ast.copy_location(ast.Constant(None), node.annotation)
         elif isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
             node.test = ast.copy_location(ast.Constant(False), node.test)
+    tree.body = [node for node in tree.body if getattr(node, "module", "") != "__future__"]
     return tree
 
 
@@ -90,6 +94,8 @@ def frozen() -> str:
             *arrays,
             "static const struct _frozen FROZEN_MODULES[] = {",
             *rows,
+            # With no code, Python does without it. The bundle has no archive.
+            '{"zipimport", NULL, 0, 0},',
             "{0}};\n",
         ]
     )

@@ -9,6 +9,9 @@
 void shortcut_shim(char **args);
 void shortcut_hook(void);
 
+/* relay.c: it returns only when nobody has taken the work. */
+void relay_to_finisher(void);
+
 /* mask.c */
 int mask_params(const char *masked_copy, const char *rootfs);
 

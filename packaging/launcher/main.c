@@ -28,6 +28,8 @@ int main(int argc, char **argv) {
         shortcut_shim(argv + 1);
     else if (argc == 2 && !strcmp(argv[1], "prestart") && (is_gpuhook || is_among(name, HOOK_NAMES)))
         shortcut_hook();
+    else if (argc == 3 && !strcmp(argv[1], "prestart") && !strcmp(argv[2], "--finish") && is_gpuhook)
+        relay_to_finisher();
     else if (argc == 4 && !strcmp(argv[1], "mask-params") && is_gpuhook)
         return mask_params(argv[2], argv[3]);
     return run_python(executable, argc, argv);

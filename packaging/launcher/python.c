@@ -2,6 +2,7 @@
  * LD_LIBRARY_PATH and open two archives, and so take longer than the work itself. */
 #include <Python.h>
 #include <dlfcn.h>
+#include <sys/mman.h>
 
 #include "frozen.h" /* Generated: FROZEN_MODULES, the start path's bytecode. */
 #include "launcher.h"
@@ -14,6 +15,13 @@
 static int fail(const char *cause) {
     fprintf(stderr, "gpuhook: the bundle is damaged (%s); install it again\n", cause);
     return 1;
+}
+
+/* A start fills these anyway, and one call costs less than a fault for each page. */
+static void *populated_arena(void *context, size_t size) {
+    (void)context;
+    void *arena = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    return arena == MAP_FAILED ? NULL : arena;
 }
 
 int run_python(const char *executable, int argc, char **argv) {
@@ -38,6 +46,13 @@ int run_python(const char *executable, int argc, char **argv) {
     LOAD(PyStatus_Exception);
     LOAD(PyImport_ImportFrozenModule);
     LOAD(PyErr_Print);
+    LOAD(PyObject_GetArenaAllocator);
+    LOAD(PyObject_SetArenaAllocator);
+
+    PyObjectArenaAllocator arenas;
+    py_PyObject_GetArenaAllocator(&arenas);
+    arenas.alloc = populated_arena;
+    py_PyObject_SetArenaAllocator(&arenas);
 
     /* Isolated: no environment variable, locale or working directory has a say, and no signal
      * disposition changes. */

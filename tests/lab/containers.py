@@ -6,6 +6,7 @@ import json
 import os
 import re
 import struct
+import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
@@ -243,6 +244,14 @@ class Container:
         nodes = [f"/probe/nvidia{n}" if isinstance(n, int) else n for n in (allowed, denied)]
         self.spec["process"]["args"] = ["probe", "watch", *nodes]
         self.start().counts()
+        return self
+
+    def watch_from_now(self, allowed, denied):
+        """As `watch`, by GPU minors, in a container that is running."""
+        nodes = [f"/probe/nvidia{minor}" for minor in (allowed, denied)]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        checked(self.runtime("exec", "--detach", self.id, "probe", "watch", *nodes, **quiet))
+        self.counts()
         return self
 
     def counts(self, rounds=10):

@@ -11,7 +11,7 @@ from hook.config import Config
 from hook.driver import store
 from hook.driver.store import build, versioned
 from tests.lab import system
-from tests.lab.base import sh
+from tests.lab.base import sh, write
 from tests.lab.host import CONFIG, NVIDIA_CONFIG
 
 pytestmark = pytest.mark.labs("v2")
@@ -176,3 +176,13 @@ def test_a_cuda_version_that_could_not_be_learnt_is_asked_for_again(host, monkey
         patch.setattr(build, "_with_cuda", lambda driver_files: driver_files)
         assert store.find(Config(), host.version, False, versioned.search).cuda == ""
     assert store.find(Config(), host.version, False, versioned.search).cuda == "12.4"
+
+
+def test_libcuda_is_loaded_again_only_when_it_has_changed(host, monkeypatch):
+    build.restock(Config(), host.version, versioned.search)
+    monkeypatch.setattr(build, "_with_cuda", lambda found: found.replace(cuda="asked"))
+    found = build.restock(Config(), host.version, versioned.search, force=True)
+    assert found.cuda == "12.4"
+    [libcuda] = [file for file in found.files if file.source == found.source_of("libcuda")]
+    write(libcuda.origin, Path(libcuda.origin).read_bytes())
+    assert build.restock(Config(), host.version, versioned.search, force=True).cuda == "asked"

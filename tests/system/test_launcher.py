@@ -9,7 +9,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.lab.base import BUNDLE, CHECKOUT, LabError, run, write
+from tests.lab.base import BUNDLE, CHECKOUT, LabError, checked, run, write
+from tests.lab.ways import make_by
 
 pytestmark = pytest.mark.labs("v2")
 seeded = settings(
@@ -193,11 +194,12 @@ def test_a_container_with_no_gpu_starts_no_python(containers, shortcuts_only, vi
 
 
 @pytest.mark.labs("v1-systemd", "v2", "v2-systemd")
-@pytest.mark.parametrize("via", ["hook", "shim"])
-def test_a_warm_start_imports_only_the_listed_modules(host, containers, via):
+@pytest.mark.parametrize("via", ["hook", "shim", "cdi"])
+def test_a_warm_start_imports_only_the_listed_modules(host, containers, gpuhook, via):
     """The listed Python modules are inside the launcher, so the copy has no others to import."""
     host.write_config("[gpuhook]\nwait-seconds = 1")
-    assert containers.report(gpus="0", via=via).allowed_minors == {3}
+    checked(gpuhook("refresh"))
+    assert make_by(containers, via, "0").report().allowed_minors == {3}
     listed = (CHECKOUT / "packaging/bundle/start-modules.txt").read_text().split()
 
     def unlisted(directory, names):
@@ -209,7 +211,10 @@ def test_a_warm_start_imports_only_the_listed_modules(host, containers, via):
 
     copy = shutil.copytree(BUNDLE, host.scratch / "lean", ignore=unlisted, symlinks=True)
     program = copy / "bin" / ("gpuhook" if via == "hook" else "gpuhook-runtime")
+    container = make_by(containers, via, "0,1", program=program)
+    if via == "cdi":
+        container.spec["hooks"]["createRuntime"][0]["path"] = f"{copy}/compat/nvidia-cdi-hook"
     inits = len(host.nvml.inits)
-    assert containers.report(gpus="0,1", via=via, program=program).allowed_minors == {3, 4}
+    assert container.report().allowed_minors == {3, 4}
     assert len(host.nvml.inits) == inits
     assert "No module named" in run(copy / "bin/gpuhook", "info").stderr

@@ -17,10 +17,12 @@ import pytest
 import cgroups
 from cgroups import bpf
 from tests.lab import system
-from tests.lab.base import LabError, run, sh, wait_for
+from tests.lab.base import LabError, checked, run, sh, wait_for
 from tests.lab.containers import product_program
 from tests.lab.host import product_processes
+from tests.lab.ways import make_by
 
+WAYS = ("hook", "shim", "cdi")
 STORE = Path("/var/lib/gpuhook")
 
 
@@ -46,10 +48,17 @@ def filters(container):
 @pytest.mark.labs("v1-systemd", "v2-systemd")
 @pytest.mark.parts("crun")
 @sizes(10, 1000)
-def test_updates_and_reloads_deny_nothing_and_grow_nothing(lab, containers, count):
+def test_updates_and_reloads_deny_nothing_and_grow_nothing(lab, containers, gpuhook, count):
     """The control for these events is in test_survival."""
-    ways = [("hook", "runc"), ("shim", "runc")] + [("shim", "crun")] * lab.startswith("v2")
-    watched = [containers.watch(3, 4, gpus="0", via=via, runtime=runtime) for via, runtime in ways]
+    checked(gpuhook("refresh"))
+    ways = [(via, "runc") for via in WAYS] + [("shim", "crun")] * lab.startswith("v2")
+    watched = [make_by(containers, via, "0", runtime=runtime).watch(3, 4) for via, runtime in ways]
+    # Each has GPU 0 only by `attach`, and has lost GPU 1 by `detach`.
+    for via in WAYS:
+        changed = make_by(containers, via, "1").start()
+        checked(gpuhook("attach", changed.id, "--device=0"))
+        checked(gpuhook("detach", changed.id, "--device=1"))
+        watched.append(changed.watch_from_now(3, 4))
 
     def disturb():
         for container in watched:
@@ -87,7 +96,7 @@ def repeatedly(action, pause):
 
 @pytest.mark.labs("v1-systemd", "v2-systemd")
 @sizes(48, 1000)
-def test_starts_under_load(host, containers, count):
+def test_starts_under_load(host, containers, gpuhook, count):
     def traces():
         places = ("/sys/fs/cgroup", "/sys/fs/bpf", "/dev", "/run/runc", "/run/systemd/transient")
         paths = run("find", *places, STORE, "/run/gpuhook").stdout.splitlines()
@@ -110,12 +119,15 @@ def test_starts_under_load(host, containers, count):
 
     chance = random.Random(7)
     jobs = [
-        (chance.sample(host.gpus, chance.randint(1, 3)), chance.choice(["hook", "shim"]))
-        for _ in range(count)
+        (chance.sample(host.gpus, chance.randint(2, 4)), chance.choice(WAYS), number % 8 == 0)
+        for number in range(count)
     ]
     # The store, the caches and the links in /dev/char belong to the host, and stay.
-    for via in ("hook", "shim"):
-        warm_up = containers.start(gpus="all", via=via)
+    checked(gpuhook("refresh"))
+    for via in WAYS:
+        warm_up = make_by(containers, via, "all").start()
+        for verb in ("detach", "attach"):
+            checked(gpuhook(verb, warm_up.id, "--device=0"))
         warm_up.delete()
         system.remove(warm_up.bundle)
     before = traces()
@@ -126,10 +138,15 @@ def test_starts_under_load(host, containers, count):
     programs = set()
 
     def start(job):
-        gpus, via = job
+        (spare, *gpus), via, is_changed = job
         with mounting:
-            container = containers.make(gpus=",".join(str(gpu.index) for gpu in gpus), via=via)
-        report = container.start().report()
+            container = make_by(containers, via, ",".join(str(gpu.index) for gpu in gpus))
+        container.start()
+        if is_changed:
+            checked(gpuhook("attach", container.id, f"--device={spare.index}"))
+            checked(gpuhook("detach", container.id, f"--device={gpus[0].index}"))
+            gpus[0] = spare
+        report = container.report()
         cgroup = cgroups.locate(container.pid)
         if cgroup.version == 2:
             with bpf.open_cgroup(cgroup.path) as fd:
@@ -171,21 +188,23 @@ def kill_product():
 
 @pytest.mark.labs("v2")
 @pytest.mark.parametrize("cold", [False, True], ids=["start", "store-build"])
-@pytest.mark.parametrize("via", ["hook", "shim"])
+@pytest.mark.parametrize("via", ["hook", "shim", pytest.param("cdi", marks=pytest.mark.slow)])
 @sizes(8, 100)
-def test_a_kill_at_any_moment_costs_only_that_start(host, containers, via, cold, count):
+def test_a_kill_at_any_moment_costs_only_that_start(host, containers, gpuhook, via, cold, count):
     if cold:
         # On another filesystem the store is built by copying, which leaves more to cut short.
         host.uninstall()
         host.install(root="/run/nvidia/driver")
-    program = str(product_program("gpuhook" if via == "hook" else "gpuhook-runtime"))
+    checked(gpuhook("refresh"))
+    names = {"hook": "gpuhook", "shim": "gpuhook-runtime", "cdi": "nvidia-cdi-hook"}
+    program = str(product_program(names[via]))
 
     def launch():
         """Starts a container, and returns once gpuhook runs, with its pid."""
         if cold:
             kill_product()
             system.remove(STORE, "/run/gpuhook")
-        container = containers.make(gpus="0", via=via, args=["true"])
+        container = make_by(containers, via, "0", args=["true"])
         command = [*container.command, "run", "-b", container.write_spec(), container.id]
         runtime = subprocess.Popen(command, env=container.env, stderr=subprocess.DEVNULL)
         while runtime.poll() is None and not (pids := running(program)):

@@ -15,7 +15,7 @@ from hook.driver.gpus.inventory import Inventory
 from hook.driver.store import manifest
 from hook.driver.store.manifest import DriverFiles
 from hook.errors import ConfigError, describe, quote
-from hook.linux import processes
+from hook.linux import descriptors
 
 PROCESS_NAME = "gpuhook-survey"
 # While it is there, the CDI spec waits for NVML. It holds the path of the config.toml, if named.
@@ -148,7 +148,7 @@ def detach(work: Callable[[int], None], lock: int) -> None:
             os.setsid()
             if os.fork() == 0:
                 log.Sinks.stderr = False
-                work(processes.detach(PROCESS_NAME, keep=lock))
+                work(descriptors.detach(PROCESS_NAME, keep=lock))
                 # While a child is stuck in the driver we keep the lock, so that no more pile up.
                 with suppress(ChildProcessError):
                     while True:

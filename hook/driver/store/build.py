@@ -164,8 +164,14 @@ def _stock(
     for source in filter(None, map(driver_files.source_of, (manifest.NVML, "libcuda"))):
         if not manifest.can_load(source):
             raise UnavailableError(f"{source} is on a noexec mount", "mount that with exec")
-    driver_files = _with_cuda(driver_files).replace(home=home, is_stored=is_stored)
     earlier = files.read_document(f"{home}/{manifest.MANIFEST}", manifest.FORMAT) or {}
+    # Most searches follow the install of some other package.
+    libcuda = manifest.stamp(driver_files.source_of("libcuda"))
+    if earlier.get("cuda") and earlier.get("libcuda") == libcuda:
+        driver_files = driver_files.replace(cuda=str(earlier["cuda"]))
+    else:
+        driver_files = _with_cuda(driver_files)
+    driver_files = driver_files.replace(home=home, is_stored=is_stored)
     for path in {row[0] for row in earlier.get("files", ())} - {
         one.path for one in driver_files.files
     }:
@@ -190,6 +196,7 @@ def _stock(
         "stamps": stamps,
         "root": driver_files.root,
         "cuda": driver_files.cuda,
+        "libcuda": libcuda,
         "stored": is_stored,
         "installed": driver_files.is_installed,
         "keepable": driver_files.is_keepable,

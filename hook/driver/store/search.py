@@ -112,6 +112,13 @@ class Search:
         self.stamps.setdefault(host_path, stamp(host_path))
         return exists
 
+    def _watch_name(self, path: str) -> bool:
+        """Also what it comes to stand for, if it is a link. False if it is missing."""
+        directory, name = os.path.split(path)
+        host_path = f"{self._root.host_path(directory)}/{name}"
+        self.stamps.setdefault(host_path, stamp(host_path))
+        return self._watch(path)
+
     def _cached_directories(self) -> list[str]:
         """Where the root's own loader finds the driver, before and after its links."""
         try:
@@ -203,10 +210,16 @@ class Search:
             self.stamps.setdefault(source, stamp_of(status))
 
     def _programs(self) -> Iterator[DriverFile]:
-        directories = [directory for directory in _PROGRAM_DIRS if self._watch(directory)]
+        """These directories change with every package, so each name is watched instead."""
+        directories = []
+        for directory in _PROGRAM_DIRS:
+            if real := self._resolve(directory):
+                directories += [real] * (real not in directories)
+            else:
+                self._watch(directory)
         for capability, names in catalog.PROGRAMS.items():
             for name in names:
-                candidates = (f"{directory}/{name}" for directory in directories)
+                candidates = filter(self._watch_name, (f"{one}/{name}" for one in directories))
                 yield from self._plain(
                     candidates, f"bin/{name}", [capability], [f"/usr/bin/{name}"]
                 )

@@ -18,7 +18,8 @@ def search(config: Config, version: str) -> tuple[DriverFiles, Stamps]:
     installed: dict[str, DriverFile] = {}
     found_in = ""
     for root in manifest.roots(config):
-        stamps[root] = manifest.stamp(root)
+        if root != "/":  # A driver container mounts it, or fills it.
+            stamps[root] = manifest.stamp(root)
         if nvml in (found := _files_under(root, config, version, stamps)):
             installed, found_in = found, root
             break
