@@ -1,14 +1,17 @@
 # Every target installs what it needs, into $(CACHE) and build/.
 CACHE := $(or $(GPUHOOK_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gpuhook)
-ARCH := $(shell uname -m)
-CONDA_PLATFORM := linux-$(if $(filter x86_64,$(ARCH)),64,$(ARCH))
+MACHINE := $(shell uname -m)
+# The one fact of hook/architecture.py that is needed before there is a Python to read it.
+CONDA_PLATFORM := linux-$(if $(filter x86_64,$(MACHINE)),64,$(MACHINE))
 
 # A Python and a compiler for glibc 2.28, so that the bundle runs on RHEL 8.
-TOOLCHAIN_SPECS := python=3.13 pip gcc_$(CONDA_PLATFORM)=14 sysroot_$(CONDA_PLATFORM)=2.28
+PYTHON_SPEC := python=3.13
+compiler_specs = gcc_$(1)=14 sysroot_$(1)=2.28
+TOOLCHAIN_SPECS := $(PYTHON_SPEC) pip $(call compiler_specs,$(CONDA_PLATFORM))
 TOOLCHAIN := $(CACHE)/toolchain
 VENV := build/venv
 PYTHON := $(VENV)/bin/python
-TOOL_PREFIX := $(TOOLCHAIN)/bin/$(ARCH)-conda-linux-gnu-
+TOOL_PREFIX := $(TOOLCHAIN)/bin/$(MACHINE)-conda-linux-gnu-
 COMPILER := CC=$(TOOL_PREFIX)gcc LDSHARED="$(TOOL_PREFIX)gcc -shared"
 
 # Containers and labs need root.
@@ -22,6 +25,21 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 SOURCES := $(shell find hook cgroups ctypes_nvml -name __pycache__ -prune -o -type f ! -name '*.so' -print)
 NATIVE := build/native.done
 BUNDLE := dist/gpuhook/bin/gpuhook
+TARGET_SOURCES := packaging/targets.py packaging/binaries.py
+BUNDLE_SOURCES := $(NATIVE) $(SOURCES) $(TARGET_SOURCES) $(wildcard packaging/bundle/* packaging/launcher/*)
+
+# What `bundle`, `packages` and `image` are for. A cross build goes in a directory within dist/.
+ARCH := $(MACHINE)
+ifeq ($(ARCH),$(MACHINE))
+ARCHES := $(MACHINE)
+DISTS := dist
+else
+include build/architectures.mk
+ARCHES := $(ARCH_$(ARCH))
+DISTS := $(foreach arch,$(ARCHES),$(DIST_$(arch)))
+$(if $(ARCH_CHOICES),$(if $(DISTS),,$(error no processor is named '$(ARCH)'; ARCH is one of: $(ARCH_CHOICES))))
+endif
+BUNDLES := $(DISTS:%=%/gpuhook/bin/gpuhook)
 
 .DELETE_ON_ERROR:
 .PHONY: help env bundle wheel demo test test-unit test-system test-load test-slow test-gpu bench lint clean
@@ -44,10 +62,28 @@ $(NATIVE): $(VENV)/.done packaging/native.py
 	$(COMPILER) $(PYTHON) setup.py --quiet build_ext --inplace --force
 	touch $@
 
-bundle: $(BUNDLE) ## Build dist/gpuhook/
+bundle: $(BUNDLES) ## Build dist/gpuhook/ (ARCH=arm64, amd64 or all)
 
-$(BUNDLE): $(NATIVE) $(SOURCES) $(wildcard packaging/bundle/* packaging/launcher/*)
-	PATH="$(abspath $(VENV))/bin:$$PATH" $(PYTHON) -B packaging/bundle/build.py $(TOOL_PREFIX)
+build_bundle = PATH="$(abspath $(VENV))/bin:$$PATH" $(1)/bin/python -B packaging/bundle/build.py $(2)
+
+$(BUNDLE): $(BUNDLE_SOURCES)
+	$(call build_bundle,$(VENV),$(MACHINE))
+
+dist/%/gpuhook/bin/gpuhook: build/%/venv/.done $(BUNDLE_SOURCES)
+	$(call build_bundle,build/$*/venv,$*)
+
+build/architectures.mk: hook/architecture.py packaging/targets.py | $(VENV)/.done
+	$(PYTHON) -B packaging/targets.py >$@
+
+# The target's Python, a cross compiler, and the very same release of Python to run here.
+.PRECIOUS: build/%/venv/.done
+build/%/venv/.done: $(VENV)/.done
+	packaging/conda-env.sh --platform $(CONDA_$*) $(CACHE)/$*/python $(PYTHON_SPEC)
+	packaging/conda-env.sh $(CACHE)/$*/toolchain $(call compiler_specs,$(CONDA_$*)) \
+		python==$$(basename $(CACHE)/$*/python/conda-meta/python-3.* | cut -d- -f2)
+	$(CACHE)/$*/toolchain/bin/python -m venv --clear --without-pip $(@D)
+	realpath $(VENV)/lib/python3*/site-packages >$$(echo $(@D)/lib/python3*/site-packages)/tools.pth
+	touch $@
 
 wheel: $(VENV)/.done ## Build a wheel in dist/
 	$(COMPILER) $(PYTHON) -m build --quiet
@@ -68,9 +104,9 @@ test-load: $(BUNDLE) ## 1,000 starts, 1,000 updates and reloads, and random kill
 	$(LAB) setup
 	$(LAB) test --slow tests/system/test_load.py -rP
 
-test-slow: $(BUNDLE) ## Every system test, with the slow ones
+test-slow: $(BUNDLE) ## Every system test but arm64's, with the slow ones
 	$(LAB) setup
-	$(LAB) test --slow
+	$(LAB) test --slow --ignore=tests/system/test_platforms_arm64.py
 
 # A bundle that was built elsewhere is used as it is, so that this works with no network.
 test-gpu: $(if $(wildcard $(BUNDLE)),$(if $(wildcard $(PYTHON)),$(BUNDLE)),$(BUNDLE)) ## Check against a real GPU

@@ -19,6 +19,8 @@ class Architecture(Record):
     elf_machine: int
     # Of an entry in ld.so.cache.
     cache_flags: int
+    # The largest that its kernels are built with.
+    page_size: int = 4096
     # The loader sorts its cache by C chars.
     has_signed_chars: bool = False
     # The one that the capability compat32 is for.
@@ -48,6 +50,7 @@ SUPPORTED = {
             "/lib/ld-linux-aarch64.so.1",
             elf_machine=183,
             cache_flags=0x0A03,
+            page_size=65536,
         ),
     )
 }

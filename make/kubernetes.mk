@@ -1,16 +1,16 @@
 IMAGE := dist/gpuhook-image.tar
-# The GPU Operator starts the image with a shell script.
-IMAGE_SHELL := $(CACHE)/shell
+IMAGE_SOURCES := $(wildcard packaging/image/*.py packaging/image/*.sh)
 KUBERNETES_TESTS := $(wildcard tests/system/test_kubernetes_*.py) tests/system/test_watch.py
 
 .PHONY: image test-kubernetes bench-watch
 
-image: $(IMAGE) ## Build dist/gpuhook-image.tar, for the GPU Operator and the Helm chart
+image: $(if $(word 2,$(DISTS)),dist/all,$(DISTS))/gpuhook-image.tar ## Build dist/gpuhook-image.tar, for Kubernetes (ARCH=...)
 
-$(IMAGE): $(BUNDLE) packaging/image/build.py
-	packaging/conda-env.sh $(IMAGE_SHELL) bash coreutils
-	$(PYTHON) -B packaging/image/build.py dist/gpuhook $(TOOLCHAIN)/$(ARCH)-conda-linux-gnu/sysroot \
-		$(IMAGE_SHELL) $@
+$(IMAGE): $(BUNDLE) $(IMAGE_SOURCES)
+	$(PYTHON) -B packaging/image/build.py $@
+
+dist/%/gpuhook-image.tar: $(BUNDLES) $(IMAGE_SOURCES)
+	$(PYTHON) -B packaging/image/build.py $@ $(ARCHES:%=--arch=%)
 
 test-system: $(IMAGE)
 

@@ -2,10 +2,10 @@ RPM_TOOLS := $(CACHE)/rpm-tools
 
 .PHONY: packages test-engines
 
-packages: $(BUNDLE) ## Build a deb, an rpm and a tarball in dist/
+packages: $(BUNDLES) ## Build a deb, an rpm and a tarball in dist/ (ARCH=...)
 	@command -v dpkg-deb >/dev/null || { echo "make packages needs dpkg-deb: install dpkg" >&2; exit 1; }
 	command -v rpmbuild >/dev/null || packaging/conda-env.sh $(RPM_TOOLS) rpm-tools
-	PATH="$$PATH:$(RPM_TOOLS)/bin" $(PYTHON) -B packaging/packages/build.py
+	PATH="$$PATH:$(RPM_TOOLS)/bin" $(PYTHON) -B packaging/packages/build.py $(ARCHES:%=--arch=%)
 
 test-engines: $(BUNDLE) ## Run every test with real engines and packages, old and new
 	$(LAB) setup

@@ -1,37 +1,41 @@
-"""build.py TOOL_PREFIX: write dist/gpuhook/. TOOL_PREFIX + "gcc" is the compiler to use."""
+"""build.py ARCH: write the bundle for that processor."""
 
 import os
 import py_compile
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
-PROJECT = Path(__file__).resolve().parents[2]
-sys.path.insert(0, str(PROJECT))
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
-import headers  # noqa: E402
+from targets import PROJECT, TARGETS, Target
 
-from hook import programs  # noqa: E402
+# isort: split
+import binaries
+import cross
+import headers
 
-WORK = PROJECT / "build/bundle"
+from hook import programs
 
 
-def collect(bundle: Path, tools: str) -> None:
+def collect(bundle: Path, target: Target) -> None:
+    work = target.work
     subprocess.run(
         [
             *(sys.executable, "-m", "PyInstaller", "--noconfirm", "--log-level=ERROR"),
-            *(f"--workpath={WORK}/analysis", f"--distpath={WORK}"),
+            *(f"--workpath={work}/analysis", f"--distpath={work}"),
             PROJECT / "packaging/bundle/gpuhook.spec",
         ],
-        env={**os.environ, "PYI_LOG_LEVEL": "ERROR", "PYINSTALLER_CONFIG_DIR": str(WORK / "cache")},
+        env={**os.environ, "PYI_LOG_LEVEL": "ERROR", "PYINSTALLER_CONFIG_DIR": str(work / "cache")},
         check=True,
     )
-    internal = (WORK / "collected/_internal").rename(bundle / "_internal")
+    internal = (work / "collected/_internal").rename(bundle / "_internal")
     restore_help(internal)
+    if not target.is_native:
+        cross.retarget(internal, target)
     libraries = [path for path in internal.rglob("*.so*") if not path.is_symlink()]
-    subprocess.run([f"{tools}strip", "--strip-unneeded", *libraries], check=True)
+    subprocess.run([target.tool("strip"), "--strip-unneeded", *libraries], check=True)
     # The compiler builds in a path to its own libraries, where root must never look.
     subprocess.run(["patchelf", "--remove-rpath", *internal.rglob("_native.*")], check=True)
 
@@ -43,15 +47,16 @@ def restore_help(internal: Path) -> None:
         py_compile.compile(str(source), str(internal / name.with_suffix(".pyc")), str(name), True)
 
 
-def add_launchers(bundle: Path, tools: str) -> None:
-    (WORK / "names.h").write_text(headers.names())
-    (WORK / "frozen.h").write_text(headers.frozen())
-    launcher = WORK / "launcher"
+def add_launchers(bundle: Path, target: Target) -> None:
+    work = target.work
+    (work / "names.h").write_text(headers.names())
+    (work / "frozen.h").write_text(headers.frozen())
+    launcher = work / "launcher"
     subprocess.run(
         [
-            *(f"{tools}gcc", "-O2", "-s", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE=1"),
+            *(target.tool("gcc"), "-O2", "-s", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE=1"),
             *("-fPIE", "-pie", "-fstack-protector-strong", "-D_FORTIFY_SOURCE=2"),
-            *("-Wl,-z,relro,-z,now", f"-I{WORK}", f"-I{sysconfig.get_path('include')}"),
+            *("-Wl,-z,relro,-z,now", f"-I{work}", f"-I{target.python}/include/{headers.PYTHON}"),
             *sorted((PROJECT / "packaging/launcher").glob("*.c")),
             *("-ldl", "-o", launcher),
         ],
@@ -65,17 +70,25 @@ def add_launchers(bundle: Path, tools: str) -> None:
         shutil.copy(launcher, directory / name)
 
 
-def main(tools: str) -> None:
+def check(bundle: Path, target: Target) -> None:
+    """Last of all, since strip and patchelf can break a file's alignment."""
+    paths = [path for path in bundle.rglob("*") if path.suffix != ".pyc" and path.is_file()]
+    files = ((str(path.relative_to(bundle)), path.read_bytes()) for path in paths)
+    binaries.require_loadable(files, target.architecture)
+
+
+def main(target: Target) -> None:
     os.umask(0o022)
-    staged, final = WORK / "gpuhook", PROJECT / "dist/gpuhook"
+    staged = target.work / "gpuhook"
     shutil.rmtree(staged, ignore_errors=True)
     staged.mkdir(parents=True)
-    collect(staged, tools)
-    add_launchers(staged, tools)
-    final.parent.mkdir(exist_ok=True)
-    shutil.rmtree(final, ignore_errors=True)
-    staged.rename(final)
+    collect(staged, target)
+    add_launchers(staged, target)
+    check(staged, target)
+    target.dist.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(target.bundle, ignore_errors=True)
+    staged.rename(target.bundle)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(TARGETS[sys.argv[1]])

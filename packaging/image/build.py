@@ -1,6 +1,7 @@
 """Pack the bundle, a shell and their libraries into an image archive, with no registry or engine.
 
-The archive is both an OCI layout and a `docker save` file, and the same input gives the same bytes.
+The archive is an OCI layout, and for a single processor also a `docker save` file. The same input
+gives the same bytes.
 """
 
 from __future__ import annotations
@@ -17,10 +18,18 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from elftools.elf.elffile import ELFFile
+HERE = Path(__file__).resolve().parent
+sys.path.append(str(HERE.parent))
+
+from targets import TARGETS, Target  # noqa: E402
+
+# isort: split
+from binaries import needs, require_loadable  # noqa: E402
+
+from hook import __version__  # noqa: E402
+from hook.architecture import NATIVE  # noqa: E402
 
 HOME = "usr/lib/gpuhook"
-ARCHITECTURES = {"x64": "amd64", "AArch64": "arm64"}
 # glibc opens these by itself, to resolve names.
 RESOLVERS = ("libnss_files.so.2", "libnss_dns.so.2")
 # The GPU Operator starts the image by these names, each of which is a command of `gpuhook node`.
@@ -55,22 +64,12 @@ def bundle_entries(bundle: Path) -> Iterator[Entry]:
             yield Entry(name, path.read_bytes(), 0o755 if path.stat().st_mode & 0o100 else 0o644)
 
 
-def needs(content: bytes) -> set[str]:
-    """The libraries of an ELF file by name, and its loader by path."""
-    found = set()
-    if content.startswith(b"\x7fELF"):
-        segment: Any
-        for segment in ELFFile(io.BytesIO(content)).iter_segments():
-            if segment["p_type"] == "PT_INTERP":
-                found.add(segment.get_interp_name())
-            elif segment["p_type"] == "PT_DYNAMIC":
-                found.update(tag.needed for tag in segment.iter_tags("DT_NEEDED"))
-    return found
-
-
-def shell_entries(shell: Path) -> list[Entry]:
+def shell_entries(target: Target) -> list[Entry]:
+    names = target.architecture.conda_platform, target.architecture.package_name
+    if subprocess.run([HERE / "shell.sh", target.shell, *names], check=False).returncode:
+        sys.exit("the image needs a shell, since the GPU Operator starts it with a script")
     return [
-        Entry(f"usr/bin/{name}", (shell / "bin" / name).read_bytes(), 0o755)
+        Entry(f"usr/bin/{name}", (target.shell / "bin" / name).read_bytes(), 0o755)
         for name in SHELL_PROGRAMS
     ]
 
@@ -108,8 +107,8 @@ def pack(entries: Iterable[Entry]) -> bytes:
     return packed.getvalue()
 
 
-def image_archive(root: bytes, name: str, architecture: str, settings: dict[str, Any]) -> bytes:
-    """An image of one layer. `root` is a tar file, and `settings` the image's "config"."""
+def image_archive(roots: dict[str, bytes], name: str, settings: dict[str, Any]) -> bytes:
+    """An image of one layer. `roots` has a tar file for each processor; `settings` is "config"."""
     blobs = []
 
     def add(content: bytes, kind: str) -> dict[str, Any]:
@@ -120,46 +119,39 @@ def image_archive(root: bytes, name: str, architecture: str, settings: dict[str,
     def encode(document: object) -> bytes:
         return json.dumps(document, sort_keys=True).encode()
 
-    platform = {"architecture": architecture, "os": "linux"}
-    layers = {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(root).hexdigest()}"]}
-    layer = add(gzip.compress(root, compresslevel=6, mtime=0), "layer.v1.tar+gzip")
-    config = add(encode({**platform, "config": settings, "rootfs": layers}), "config.v1+json")
-    manifest = {"schemaVersion": 2, "mediaType": f"{OCI}.manifest.v1+json"}
-    listed = add(encode({**manifest, "config": config, "layers": [layer]}), "manifest.v1+json")
+    def add_image(architecture: str, root: bytes) -> dict[str, Any]:
+        platform = {"architecture": architecture, "os": "linux"}
+        layers = {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(root).hexdigest()}"]}
+        layer = add(gzip.compress(root, compresslevel=6, mtime=0), "layer.v1.tar+gzip")
+        config = add(encode({**platform, "config": settings, "rootfs": layers}), "config.v1+json")
+        manifest = {"schemaVersion": 2, "mediaType": f"{OCI}.manifest.v1+json"}
+        listed = add(encode({**manifest, "config": config, "layers": [layer]}), "manifest.v1+json")
+        return {**listed, "platform": platform}
+
+    images = [add_image(architecture, root) for architecture, root in roots.items()]
+    files = {"oci-layout": encode({"imageLayoutVersion": "1.0.0"})}
+    if len(images) == 1:
+        [named] = images
+        for_docker = [{"Config": blobs[1].name, "RepoTags": [name], "Layers": [blobs[0].name]}]
+        files["manifest.json"] = encode(for_docker)
+    else:
+        # A name belongs to one entry of index.json, so that entry is an index of its own.
+        choice = {"schemaVersion": 2, "mediaType": f"{OCI}.index.v1+json", "manifests": images}
+        named = add(encode(choice), "index.v1+json")
     names = {"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name}
-    index = {
-        "schemaVersion": 2,
-        "manifests": [{**listed, "platform": platform, "annotations": names}],
-    }
-    for_docker = [{"Config": blobs[1].name, "RepoTags": [name], "Layers": [blobs[0].name]}]
-    return pack(
-        [
-            *blobs,
-            Entry("oci-layout", encode({"imageLayoutVersion": "1.0.0"})),
-            Entry("index.json", encode(index)),
-            Entry("manifest.json", encode(for_docker)),
-        ]
-    )
+    index = {"schemaVersion": 2, "manifests": [{**named, "annotations": names}]}
+    files["index.json"] = encode(index)
+    return pack([*blobs, *(Entry(path, content) for path, content in files.items())])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("bundle", type=Path)
-    parser.add_argument("sysroot", type=Path, help="of the compiler that built the bundle")
-    parser.add_argument("shell", type=Path, help="a prefix that has bash and coreutils")
-    parser.add_argument("output", type=Path)
-    parser.add_argument("--name", help="default: localhost/gpuhook:VERSION")
-    options = parser.parse_args()
-
-    program = options.bundle / "bin/gpuhook"
-    version = subprocess.check_output([program, "--version"], text=True).split()[-1]
-    bundled = list(bundle_entries(options.bundle))
-    shell, glibc = shell_entries(options.shell), options.sysroot / "lib64"
+def root_filesystem(target: Target, bundle: Path) -> bytes:
+    bundled = list(bundle_entries(bundle))
+    shell, glibc = shell_entries(target), target.sysroot / "lib64"
     root = [
         *bundled,
         *library_entries(bundled, glibc),
         *shell,
-        *library_entries(shell, glibc, options.shell / "lib"),
+        *library_entries(shell, glibc, target.shell / "lib"),
         *(
             Entry(f"bin/{name}", b"", 0o777, tarfile.SYMTYPE, "/usr/bin/bash")
             for name in ("sh", "bash")
@@ -171,20 +163,36 @@ def main() -> None:
         # Not a link to /run, which would lead out of the pod when followed from the node.
         Entry("var/run", mode=0o755, kind=tarfile.DIRTYPE),
     ]
+    require_loadable(((entry.name, entry.content) for entry in root), target.architecture)
+    return pack(root)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--arch", choices=TARGETS, action="append", help="default: this machine's")
+    parser.add_argument("--bundle", type=Path, help="default: the one that make built")
+    parser.add_argument("--name", default=f"localhost/gpuhook:{__version__}")
+    options = parser.parse_args()
+
+    roots = {
+        target.architecture.package_name: root_filesystem(target, options.bundle or target.bundle)
+        for target in (TARGETS[name] for name in options.arch or [NATIVE.name])
+    }
     settings = {
         "Entrypoint": ["gpuhook"],
         "Env": ["PATH=/usr/bin", "NVIDIA_VISIBLE_DEVICES=void"],
         "Labels": {
             "org.opencontainers.image.title": "gpuhook",
-            "org.opencontainers.image.version": version,
+            "org.opencontainers.image.version": __version__,
         },
     }
-    architecture = ARCHITECTURES[ELFFile(io.BytesIO(program.read_bytes())).get_machine_arch()]
-    name = options.name or f"localhost/gpuhook:{version}"
+    options.output.parent.mkdir(parents=True, exist_ok=True)
     draft = options.output.with_suffix(".draft")
-    draft.write_bytes(image_archive(pack(root), name, architecture, settings))
+    draft.write_bytes(image_archive(roots, options.name, settings))
     draft.replace(options.output)
-    print(f"{options.output}: {name}, {options.output.stat().st_size / 1e6:.0f} MB")
+    size = options.output.stat().st_size
+    print(f"{options.output}: {options.name} for {' and '.join(roots)}, {size / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

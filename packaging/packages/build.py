@@ -1,4 +1,4 @@
-"""Write a deb, an rpm and a tarball of dist/gpuhook/. Needs dpkg-deb and rpmbuild."""
+"""Write a deb, an rpm and a tarball of the bundle. Needs dpkg-deb and rpmbuild."""
 
 import argparse
 import os
@@ -11,18 +11,18 @@ from pathlib import Path
 from string import Template
 
 PACKAGING = Path(__file__).resolve().parents[1]
-PROJECT = PACKAGING.parent
-sys.path.insert(0, str(PROJECT))
+sys.path.append(str(PACKAGING))
 
+from targets import PROJECT, TARGETS, Target  # noqa: E402
+
+# isort: split
 import manuals  # noqa: E402
 
 from hook import TOOLKIT_VERSION, __version__  # noqa: E402
+from hook.architecture import NATIVE, Architecture  # noqa: E402
 from hook.engines import units  # noqa: E402
 
-BUNDLE = PROJECT / "dist/gpuhook"
 HOME = "usr/lib/gpuhook"
-MACHINE = os.uname().machine
-DEBIAN_ARCH = {"x86_64": "amd64", "aarch64": "arm64"}[MACHINE]
 REPLACED = (
     "nvidia-container-toolkit",
     "nvidia-container-toolkit-base",
@@ -63,9 +63,9 @@ def add_extras(prefix: Path, home: str) -> None:
         put(prefix / "share/doc/gpuhook" / page.relative_to(PROJECT), page.read_bytes())
 
 
-def stage(root: Path) -> None:
+def stage(root: Path, target: Target) -> None:
     """The files of the deb and the rpm. Neither owns anything under /etc."""
-    shutil.copytree(BUNDLE, root / HOME, symlinks=True)
+    shutil.copytree(target.bundle, root / HOME, symlinks=True)
     add_extras(root / "usr", f"/{HOME}")
     for program in [*(root / HOME).glob("bin/*"), *(root / HOME).glob("compat/*")]:
         link(root / "usr/bin" / program.name, program)
@@ -79,11 +79,11 @@ def fill(path: Path, **fields: str) -> str:
     return Form(path.read_text()).substitute(version=__version__, **scripts, **fields)
 
 
-def build_deb(root: Path, release: str, output: Path) -> Path:
+def build_deb(root: Path, architecture: Architecture, release: str, output: Path) -> Path:
     size = sum(path.lstat().st_size for path in root.rglob("*"))
     fields = {
         "release": release,
-        "arch": DEBIAN_ARCH,
+        "arch": architecture.package_name,
         "size": str(size // 1024),
         "replaced": ", ".join(REPLACED),
         "provided": ", ".join(f"{name} (= {TOOLKIT_VERSION})" for name in REPLACED),
@@ -93,7 +93,7 @@ def build_deb(root: Path, release: str, output: Path) -> Path:
         put(root / "DEBIAN" / form.name, fill(form, **fields), mode)
     sums = subprocess.check_output("find usr -type f -exec md5sum {} +", shell=True, cwd=root)
     put(root / "DEBIAN/md5sums", sums)
-    deb = output / f"gpuhook_{__version__}-{release}_{DEBIAN_ARCH}.deb"
+    deb = output / f"gpuhook_{__version__}-{release}_{architecture.package_name}.deb"
     # gzip, which every dpkg reads.
     command = ["dpkg-deb", "--root-owner-group", "-Zgzip", "-z6", "--build", str(root), str(deb)]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
@@ -101,7 +101,7 @@ def build_deb(root: Path, release: str, output: Path) -> Path:
     return deb
 
 
-def build_rpm(root: Path, release: str, output: Path) -> Path:
+def build_rpm(root: Path, architecture: Architecture, release: str, output: Path) -> Path:
     owned = [HOME, "usr/share/doc/gpuhook"]
     paths = [str(path.relative_to(root)) for path in sorted(root.rglob("*")) if not path.is_dir()]
     owned += [path for path in paths if not path.startswith(tuple(f"{top}/" for top in owned))]
@@ -111,22 +111,23 @@ def build_rpm(root: Path, release: str, output: Path) -> Path:
     ]
     fields = {"relations": "\n".join(relations), "files": "\n".join(f"/{path}" for path in owned)}
     put(spec, fill(PACKAGING / "rpm/gpuhook.spec", release=release, staged=str(root), **fields))
-    name = f"gpuhook-{__version__}-{release}.{MACHINE}.rpm"
+    name = f"gpuhook-{__version__}-{release}.{architecture.name}.rpm"
     scratch = root.with_name("rpm")
     macros = {"_topdir": scratch, "_tmppath": scratch, "_dbpath": scratch / "db"}
     macros |= {"_rpmdir": output, "_rpmfilename": Path(name)}
     defines = [f"--define={macro} {value}" for macro, value in macros.items()]
-    subprocess.run(["rpmbuild", "--quiet", "-bb", *defines, spec], check=True)
+    command = ["rpmbuild", "--quiet", "-bb", f"--target={architecture.name}-linux", *defines, spec]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     return output / name
 
 
-def build_tarball(root: Path, release: str, output: Path) -> Path:
+def build_tarball(root: Path, architecture: Architecture, release: str, output: Path) -> Path:
     def as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
         return member.replace(uid=0, gid=0, uname="root", gname="root", deep=False)
 
     extras = root.with_name("extras")
     add_extras(extras, "/opt/gpuhook/current")
-    tarball = output / f"gpuhook-{__version__}-linux-{MACHINE}.tar.gz"
+    tarball = output / f"gpuhook-{__version__}-linux-{architecture.name}.tar.gz"
     with tarfile.open(tarball, "w:gz", compresslevel=6) as archive:
         archive.add(root / HOME, "gpuhook", filter=as_root)
         for name in "lib", "share":
@@ -141,15 +142,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=BUILDERS, action="append")
     parser.add_argument("--release", default="1", help="the package's own revision")
-    parser.add_argument("--output", type=Path, default=PROJECT / "dist")
+    parser.add_argument("--arch", choices=TARGETS, action="append", help="default: this machine's")
+    parser.add_argument("--output", type=Path, help="default: beside the bundle")
     args = parser.parse_args()
     os.umask(0o022)
-    args.output.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch, "root")
-        stage(root)
-        for kind in args.only or BUILDERS:
-            print(BUILDERS[kind](root, args.release, args.output.resolve()))
+    for target in (TARGETS[name] for name in args.arch or [NATIVE.name]):
+        output = (args.output or target.dist).resolve()
+        output.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            root = Path(scratch, "root")
+            stage(root, target)
+            for kind in args.only or BUILDERS:
+                print(BUILDERS[kind](root, target.architecture, args.release, output))
 
 
 if __name__ == "__main__":

@@ -104,15 +104,15 @@ def download(suite, packages, arch="amd64"):
         return source.download(packages)
 
 
-def dependencies(suite, package):
+def dependencies(suite, package, arch="amd64"):
     """The names that a package depends on directly."""
-    with archive(suite) as source:
+    with archive(suite, arch) as source:
         return re.findall(r"Depends: (\S+)", source.apt("apt-cache", "depends", package))
 
 
-def needed_libraries(suite, packages):
+def needed_libraries(suite, packages, arch="amd64"):
     """The library packages that installing `packages` on an empty system would bring."""
-    with archive(suite) as source:
+    with archive(suite, arch) as source:
         plan = source.apt("apt-get", "--simulate", "install", *packages)
     return re.findall(r"^Inst (z?lib\S+)", plan, re.MULTILINE)
 

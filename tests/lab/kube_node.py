@@ -71,9 +71,7 @@ root = "{DATA}/containerd"
 
 
 def build_image(bundle, archive, name=f"localhost/gpuhook:{__version__}"):
-    sysroot = Path(sys.base_prefix, "x86_64-conda-linux-gnu/sysroot")
-    shell = Path(sys.base_prefix).with_name("shell")
-    sh(sys.executable, IMAGE_BUILDER, bundle, sysroot, shell, archive, "--name", name)
+    sh(sys.executable, IMAGE_BUILDER, archive, "--bundle", bundle, "--name", name)
     return archive
 
 
@@ -94,7 +92,7 @@ class Node:
             "Env": ["PATH=/usr/bin"],
         }
         archive = runpy.run_path(str(IMAGE_BUILDER))["image_archive"](
-            root, LAB_IMAGE, "amd64", settings
+            {"amd64": root}, LAB_IMAGE, settings
         )
         self.import_image(write(DATA / "lab.tar", archive))
         if not GPUHOOK_ARCHIVE.exists():
