@@ -32,6 +32,8 @@ def collect(bundle: Path, target: Target) -> None:
     )
     internal = (work / "collected/_internal").rename(bundle / "_internal")
     restore_help(internal)
+    empty = PROJECT / "packaging/bundle/no_sqlite3.py"
+    py_compile.compile(str(empty), str(internal / "sqlite3.pyc"), empty.name, True)
     if not target.is_native:
         cross.retarget(internal, target)
     libraries = [path for path in internal.rglob("*.so*") if not path.is_symlink()]

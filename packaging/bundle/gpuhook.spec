@@ -20,6 +20,7 @@ analysis = Analysis(
         *(f"_codecs_{region}" for region in ("cn", "hk", "iso2022", "jp", "kr", "tw")),
         # protobuf's compiled core would bring this machine's libstdc++. Its Python one needs none.
         "google._upb",
+        "sqlite3",  # See no_sqlite3.py.
     ],
     noarchive=True,
     optimize=2,
