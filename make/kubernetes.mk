@@ -1,16 +1,19 @@
 IMAGE := dist/gpuhook-image.tar
+CHOSEN_IMAGE := $(if $(word 2,$(DISTS)),dist/all,$(DISTS))/gpuhook-image.tar
 IMAGE_SOURCES := $(wildcard packaging/image/*.py packaging/image/*.sh)
 KUBERNETES_TESTS := $(wildcard tests/system/test_kubernetes_*.py) tests/system/test_watch.py
 
 .PHONY: image test-kubernetes bench-watch
 
-image: $(if $(word 2,$(DISTS)),dist/all,$(DISTS))/gpuhook-image.tar ## Build dist/gpuhook-image.tar, for Kubernetes (ARCH=...)
+image: $(CHOSEN_IMAGE) ## Build dist/gpuhook-image.tar, for Kubernetes (ARCH=...)
 
 $(IMAGE): $(BUNDLE) $(IMAGE_SOURCES)
 	$(PYTHON) -B packaging/image/build.py $@
 
-dist/%/gpuhook-image.tar: $(BUNDLES) $(IMAGE_SOURCES)
+ifneq ($(CHOSEN_IMAGE),$(IMAGE))
+$(CHOSEN_IMAGE): $(BUNDLES) $(IMAGE_SOURCES)
 	$(PYTHON) -B packaging/image/build.py $@ $(ARCHES:%=--arch=%)
+endif
 
 test-system: $(IMAGE)
 
