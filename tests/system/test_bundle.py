@@ -24,8 +24,8 @@ def assert_main_job(containers, hook, shim):
         assert report.cuda_version == 12040
 
 
-def test_it_needs_only_glibc_2_28():
-    files = [path for path in BUNDLE.rglob("*") if path.is_file()]
+def assert_needs_only_glibc_2_28(bundle):
+    files = [path for path in bundle.rglob("*") if path.is_file()]
     programs = [path for path in files if path.read_bytes()[:4] == b"\x7fELF"]
     assert len(programs) > 20
     for path in programs:
@@ -42,13 +42,21 @@ def test_it_needs_only_glibc_2_28():
         assert max(minors, default=0) <= 28, path
         for tag in tags:
             if hasattr(tag, "needed") and not tag.needed.startswith("ld-linux"):
-                assert tag.needed in GLIBC or (BUNDLE / "_internal" / tag.needed).exists(), path
+                assert tag.needed in GLIBC or (bundle / "_internal" / tag.needed).exists(), path
             search = getattr(tag, "rpath", None) or getattr(tag, "runpath", "$ORIGIN")
             assert all(entry.startswith("$ORIGIN") for entry in search.split(":")), path
 
 
+def size(bundle):
+    return sum(path.lstat().st_size for path in bundle.rglob("*") if not path.is_dir())
+
+
+def test_it_needs_only_glibc_2_28():
+    assert_needs_only_glibc_2_28(BUNDLE)
+
+
 def test_it_is_under_55_mb():
-    assert sum(path.lstat().st_size for path in BUNDLE.rglob("*") if not path.is_dir()) < 55e6
+    assert size(BUNDLE) < 55e6
 
 
 @pytest.mark.parts("glibc-2.28")
