@@ -38,8 +38,10 @@ def collect(bundle: Path, target: Target) -> None:
         cross.retarget(internal, target)
     libraries = [path for path in internal.rglob("*.so*") if not path.is_symlink()]
     subprocess.run([target.tool("strip"), "--strip-unneeded", *libraries], check=True)
-    # The compiler builds in a path to its own libraries, where root must never look.
-    subprocess.run(["patchelf", "--remove-rpath", *internal.rglob("_native.*")], check=True)
+    # The compiler builds in a path to its own libraries, where root must never look. libpython
+    # needs only glibc, and its path would cost each start some twenty look-ups.
+    pathless = [*internal.rglob("_native.*"), *internal.glob("libpython*.so.*")]
+    subprocess.run(["patchelf", "--remove-rpath", *pathless], check=True)
 
 
 def restore_help(internal: Path) -> None:
