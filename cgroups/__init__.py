@@ -21,6 +21,7 @@ __all__ = [
     "Rule",
     "allow",
     "denied",
+    "guard",
     "hierarchy",
     "locate",
     "permits",
@@ -62,6 +63,14 @@ def allow(
         from cgroups import v2
 
         v2.allow(cgroup, rules, policy)
+
+
+def guard(cgroup: Cgroup) -> None:
+    """Only keep systemd from resetting a v1 cgroup, whose scope has its rules already."""
+    if cgroup.unit and cgroup.version == 1:
+        from cgroups import v1
+
+        v1.guard(cgroup)
 
 
 def set_grant(

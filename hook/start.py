@@ -85,10 +85,12 @@ def request_of(asked: Asked, config: Config, read_only: bool = False) -> Request
 def finish(container: Container, spec: Spec, config: Config) -> None:
     """Do what the shim had to leave for a hook."""
     from hook.apply import access, grant
-    from hook.plan.model import ACCESS, FILES, plan_from
+    from hook.plan.model import ACCESS, FILES, GUARD, plan_from
 
     steps, record = spec.items(f"{oci.SHIM_FIELD}.pending", str), spec.get(oci.SHIM_FIELD, dict)
     given = grant.decode(record) or grant.Grant()
+    if GUARD in steps:
+        access.guard(container.pid)
     if FILES not in steps:
         if ACCESS in steps:
             access.grant(container.pid, given, config.guard_cgroup, spec)

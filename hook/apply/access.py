@@ -39,6 +39,13 @@ def grant(pid: int, given: Grant, guard: bool, spec: Spec | None) -> None:
         raise ContainerError(f"cannot allow the devices in the cgroup: {describe(error)}") from None
 
 
+def guard(pid: int) -> None:
+    try:
+        cgroups.guard(cgroups.locate(pid))
+    except OSError as error:
+        raise ContainerError(f"cannot guard the cgroup: {describe(error)}") from None
+
+
 def grant_to(cgroup: cgroups.Cgroup, given: Grant, guard: bool, spec: Spec | None) -> None:
     if cgroup.unit:
         host_nodes.link_by_number(given.nodes)

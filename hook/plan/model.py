@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # The parts of the work: all that the container sees, and the rules that let it open its nodes.
 FILES, ACCESS = "files", "access"
+# All that is left of ACCESS where the runtime has told systemd the rules, on cgroup v1.
+GUARD = "guard"
 # The links in /dev/char by which systemd finds the nodes of a spec's rules.
 CHAR_LINKS = "char-links"
 # What becomes of /proc/driver/nvidia: it shows only the container's GPUs, or only its `params` file

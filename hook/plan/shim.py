@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hook import oci
-from hook.plan.model import ACCESS, CHAR_LINKS, FILES, NO_PROCFS, PARAMS, Mount
+from hook.plan.model import ACCESS, CHAR_LINKS, FILES, GUARD, NO_PROCFS, PARAMS, Mount
 from hook.plan.root import DRIVER_DIR, written_paths
 
 TYPE_CHECKING = False
@@ -28,9 +28,8 @@ def with_access_in_spec(plan: Plan, host: Host, spec: Spec) -> Plan:
         return plan.replace(spec_steps=(ACCESS,), live_steps=(FILES,))
     # On v2, crun has systemd attach its filter, and systemd lifts that during each reload.
     needs_hook = "guard" not in plan.without if host.has_cgroup_v1 else host.uses_crun
-    return plan.replace(
-        spec_steps=(ACCESS, CHAR_LINKS), live_steps=(FILES, ACCESS) if needs_hook else (FILES,)
-    )
+    left = [ACCESS if host.uses_crun else GUARD] * needs_hook
+    return plan.replace(spec_steps=(ACCESS, CHAR_LINKS), live_steps=(FILES, *left))
 
 
 def may_edit_root(plan: Plan, host: Host) -> bool:

@@ -73,7 +73,7 @@ def without_types(path: Path) -> ast.Module:
 
 def frozen() -> str:
     """Python finds a frozen module with no system call."""
-    sources = {"__main__": HERE / "main.py"}
+    sources = {"__main__": HERE / "main.py", "quick_import": HERE / "quick_import.py"}
     for name in start_modules():
         spec = importlib.util.find_spec(name)
         if spec is None:

@@ -3,6 +3,8 @@
 import gc
 import sys
 
+import quick_import  # noqa: F401
+
 sys.frozen = True
 # A start makes no garbage worth collecting. The commands that run for long turn this back on.
 gc.disable()
