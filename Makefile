@@ -112,9 +112,9 @@ test-slow: $(BUNDLE) ## Every system test but arm64's, with the slow ones
 test-gpu: $(if $(wildcard $(BUNDLE)),$(if $(wildcard $(PYTHON)),$(BUNDLE)),$(BUNDLE)) ## Check against a real GPU
 	python3 tests/gpu/checks.py
 
-bench: $(BUNDLE) ## Time starts against plain runc (SCENES=..., ROUNDS=N, IN=LAB, TOOLKIT=DIR)
+bench: $(BUNDLE) ## Time starts against plain runc (SCENES, ROUNDS, IN, RUNTIMES, TOOLKIT)
 	$(AS_ROOT) $(PYTHON) -m tests.bench $(SCENES) $(addprefix --rounds=,$(ROUNDS)) \
-		$(addprefix --lab=,$(IN)) $(addprefix --toolkit=,$(TOOLKIT))
+		$(addprefix --lab=,$(IN)) $(addprefix --runtime=,$(RUNTIMES)) $(addprefix --toolkit=,$(TOOLKIT))
 
 lint: $(NATIVE) ## Run ruff, mypy and the import contracts
 	$(VENV)/bin/ruff check

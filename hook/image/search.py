@@ -132,7 +132,8 @@ def _configured(image: Image) -> dict[str, int]:
             continue
         try:
             with image.open_file(path) as fd:
-                text, changed = os.read(fd, room + 1), os.fstat(fd).st_mtime_ns
+                status = os.fstat(fd)
+                text, changed = os.read(fd, min(status.st_size, room + 1)), status.st_mtime_ns
         except OSError:
             continue
         if (room := room - len(text)) < 0:

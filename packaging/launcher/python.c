@@ -2,6 +2,7 @@
  * LD_LIBRARY_PATH and open two archives, and so take longer than the work itself. */
 #include <Python.h>
 #include <dlfcn.h>
+#include <malloc.h>
 #include <sys/mman.h>
 
 #include "frozen.h" /* Generated: FROZEN_MODULES, the start path's bytecode. */
@@ -32,6 +33,8 @@ int run_python(const char *executable, int argc, char **argv) {
         asprintf(&library_path, "%s/" LIBPYTHON, home) < 0 ||
         asprintf(&extensions, "%s/" EXTENSIONS_DIR, home) < 0)
         return fail("it is not in its directory");
+    /* The heap of a start then grows in one step. */
+    mallopt(M_TOP_PAD, 2 << 20);
     void *library = dlopen(library_path, RTLD_LAZY | RTLD_GLOBAL);
     if (!library)
         return fail(dlerror());

@@ -35,9 +35,8 @@ class Bench:
         checked(gpuhook("refresh"))
 
     def make(self, **options):
-        return make_by(
-            self.containers, **{"via": "hook", "image": "image-400", "args": ["true"], **options}
-        )
+        usual = {"via": "hook", "image": "image-400", "runtime": self.runtimes[0], "args": ["true"]}
+        return make_by(self.containers, **{**usual, **options})
 
     def starter(self, before=lambda: None, **options):
         _require_gpu(self.make(**options).report(), bool(options.get("gpus")), options)
@@ -214,6 +213,7 @@ class Bench:
                 "plain": self.starter(via="none"),
                 "shim": self.starter(via="shim", gpus="0"),
                 "hook": self.starter(via="hook", gpus="0"),
+                "cdi": self.starter(via="cdi", gpus="0"),
                 "edited": edited_spec,
                 "python": idle_shim("--version"),
             },
@@ -234,7 +234,10 @@ class Bench:
                 ms["shim"] - ms["edited"] - ms["python"],
                 runc_extra,
             ),
-            "hook": (ms["plain"], ms["python"], ms["hook"] - ms["plain"] - ms["python"], 0),
+            **{
+                via: (ms["plain"], ms["python"], ms[via] - ms["plain"] - ms["python"], 0)
+                for via in ("hook", "cdi")
+            },
         }
         medians = ", ".join(f"{name} {value:.1f}" for name, value in ms.items())
         print(f"\nWhere the time goes, ms: {medians}")
