@@ -55,8 +55,8 @@ def _collect(pytest, plan_file):
 
 
 def _run_jobs(jobs):
-    # Guests take longest and run one at a time, so one goes first and the others last.
-    guests = [job for job in jobs if job.in_guest]
+    # Guests take longest and run one at a time, so the largest goes first and the others last.
+    guests = sorted((job for job in jobs if job.in_guest), key=lambda job: -job.planned)
     order = [*guests[:1], *(job for job in jobs if not job.in_guest), *guests[1:]]
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         try:
