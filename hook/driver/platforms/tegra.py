@@ -119,10 +119,9 @@ def _installed(config: Config, release: str) -> tuple[DriverFiles, Stamps]:
             for path in csv_lists.matches(root.path, entry.pattern):
                 found.add(path, [*filter(None, [entry.goes_with])])
         listed = DriverFiles(release, root.path, "", found.files(), "", False, True)
-    listed = listed.replace(links=[*found.links.items()])
-    return listed if listed.source_of("libcuda") else listed.replace(
-        files=()
-    ), stamps | found.stamps
+    if not listed.source_of("libcuda"):
+        listed = listed.replace(files=())
+    return listed.replace(links=[*found.links.items()]), stamps | found.stamps
 
 
 def _glob_directories(root: str, pattern: str, directory: str) -> Iterator[str]:
@@ -173,9 +172,8 @@ def devices(config: Config, driver: Driver, wanted: Wanted) -> Devices:
         of_cards.add(f"/dev/nvidia{_DISCRETE_MINOR}")
         addresses = {*kernel.bus_ids()} - {_THORS_ADDRESS}
     of_cards |= {node.path for one in addresses for node in module_nodes.drm_nodes(host, one)}
-    listed = _listed_nodes(config, "") + (
-        _listed_nodes(config, JETPACK) if JETPACK in wanted.uses else []
-    )
+    listed = _listed_nodes(config, "")
+    listed += _listed_nodes(config, JETPACK) if JETPACK in wanted.uses else ()
     listed += host.existing(_MOVED_DISPLAY)[:1] if cards else ()
     listed = [node for node in listed if node.path not in of_cards]
     # Those of the board's other engines, which its libraries open for any GPU.
