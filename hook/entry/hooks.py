@@ -7,17 +7,19 @@ import os
 from hook import config, files, log, oci, paths, start
 from hook.config import cdi_cache, cdi_specs
 from hook.config.settings import CDI_DIRECTORIES, CDI_KIND
-from hook.errors import DeviceError, describe
+from hook.errors import DeviceError, InputError, describe
 from hook.request import cdi, environment
 from hook.request.model import CDI, SHIM
 
 
-def run(way: str, config_path: str = "") -> int:
-    """The way SHIM finishes what the shim began."""
+def run(way: str, config_path: str = "", only_bundle: str = "") -> int:
+    """The way SHIM finishes what the shim began. With `only_bundle`, any other is refused."""
     log.Sinks.stderr = True
     try:
         state = oci.parse_state(oci.read_stdin())
         log.Sinks.container = state.id
+        if only_bundle and not os.path.samefile(state.bundle, only_bundle):
+            raise InputError("the state is not of the shim's container", "start that again")
         spec = oci.Spec.load(state.bundle)
         spec.require("process", "root")
         settings = config.load_or_last_good(config_path)

@@ -7,7 +7,6 @@ set -euo pipefail
 prefix=$1 platform=$2 arch=$3
 keyring=/usr/share/keyrings/debian-archive-keyring.gpg
 
-[[ ! -e $prefix/.debian ]] || exit 0
 "$(dirname "$0")/../conda-env.sh" --platform "$platform" "$prefix" bash coreutils && exit
 command -v apt-get >/dev/null && [[ -e $keyring ]] || {
   echo "shell.sh: conda-forge gave no shell for $arch; Debian's needs apt-get and debian-archive-keyring" >&2
@@ -39,4 +38,3 @@ END
 )
 cp "$state/files/bin/bash-static" "$prefix/bin/bash"
 for name in cat sleep; do cp "$state/files/bin/busybox" "$prefix/bin/$name"; done
-touch "$prefix/.debian"

@@ -10,16 +10,12 @@
 #include "launcher.h"
 #include "names.h" /* Generated: FINISHER_VARIABLE. */
 
-/* Anyone can take an abstract name once it is free. */
-static bool connect_to_own(int fd, const char *name) {
+static bool connect_to(int fd, const char *path) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
-    struct ucred peer;
-    socklen_t size = sizeof peer;
-    if (strlen(name) >= sizeof address.sun_path)
+    if (*path != '/' || strlen(path) >= sizeof address.sun_path)
         return false;
-    memcpy(address.sun_path + 1, name, strlen(name));
-    return !connect(fd, (struct sockaddr *)&address, sizeof address.sun_family + 1 + strlen(name)) &&
-           !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) && peer.uid == geteuid();
+    strcpy(address.sun_path, path);
+    return !connect(fd, (struct sockaddr *)&address, sizeof address);
 }
 
 static bool send_streams(int fd) {
@@ -33,11 +29,11 @@ static bool send_streams(int fd) {
 }
 
 void relay_to_finisher(void) {
-    const char *name = getenv(FINISHER_VARIABLE);
-    int fd = name ? socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0) : -1;
+    const char *path = getenv(FINISHER_VARIABLE);
+    int fd = path ? socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0) : -1;
     unsigned char answer;
     /* It reads nothing from stdin before its first answer. */
-    if (fd > 2 && connect_to_own(fd, name) && send_streams(fd) && read(fd, &answer, 1) == 1) {
+    if (fd > 2 && connect_to(fd, path) && send_streams(fd) && read(fd, &answer, 1) == 1) {
         if (read(fd, &answer, 1) == 1)
             _exit(answer);
         fputs("gpuhook: it was killed while it prepared the container; start that again\n", stderr);

@@ -1,6 +1,7 @@
 """What a start must not have to do. `make bench` has the times."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -68,6 +69,31 @@ class TestTheShimsCopy:
         assert container.run("true").returncode != 0
         wait_for(lambda: not product_processes(), "the shim's copy to end", timeout=8)
 
+    def test_only_root_on_the_host_can_call_it(self, host, container):
+        """A container with the host's network can call any abstract socket."""
+        seen = host.scratch / "seen"
+        listing = "grep gpuhook /proc/net/unix; stat -c '%a %u' /run/gpuhook/finishers"
+        before_ours(container, f"({listing}) >{seen}")
+        checked(container.run("true"))
+        listener, access = seen.read_text().splitlines()
+        assert listener.split()[-1].startswith("/run/gpuhook/finishers/")
+        assert access == "700 0"
+        assert not list(Path("/run/gpuhook/finishers").iterdir())
+
+    def test_it_serves_no_other_bundle(self, host, containers, container):
+        said, other = host.scratch / "said", containers.make(gpus="1").write_spec()
+        state = write(host.scratch / "state", json.dumps({"pid": 1, "bundle": str(other)}))
+        call = f"GPUHOOK_FINISHER=$(echo /run/gpuhook/finishers/*) {BUNDLE}/bin/gpuhook"
+        before_ours(container, f"{call} prestart --finish <{state} 2>{said}; true")
+        assert container.report().allowed_minors == {3}
+        assert "is not of the shim's container" in said.read_text()
+
+    def test_the_socket_of_one_that_was_killed_is_removed(self, container):
+        checked(container.run("true"))
+        os.utime(left := write("/run/gpuhook/finishers/old", ""), (0, 0))
+        checked(container.run("true"))
+        assert not left.exists()
+
     def test_a_second_run_replaces_its_hook(self, container):
         for _ in range(2):
             checked(container.run("true"))
@@ -90,3 +116,16 @@ def test_other_files_of_the_host_make_no_start_cold(host, containers):
         system.remove, write("/usr/bin/nvidia-imex", "#!/bin/sh\necho new", 0o755)
     )
     assert containers.run("nvidia-imex", gpus="0").stdout == "new\n"
+
+
+@pytest.mark.labs("v2")
+def test_a_link_that_changes_in_a_driver_root(host, containers):
+    root = Path("/run/nvidia/driver")
+    host.uninstall()
+    host.install(root=root)
+    for name in ("old", "newer"):
+        script = f"#!/bin/sh\necho {name} # Of driver {host.version}."
+        os.utime(write(root / f"opt/{name}", script, 0o755), (1, 1))
+        system.remove(root / "usr/bin/nvidia-imex")
+        (root / "usr/bin/nvidia-imex").symlink_to(f"/opt/{name}")
+        assert containers.run("nvidia-imex", gpus="0").stdout == f"{name}\n"

@@ -210,12 +210,13 @@ class Search:
             self.stamps.setdefault(source, stamp_of(status))
 
     def _programs(self) -> Iterator[DriverFile]:
-        """These directories change with every package, so each name is watched instead."""
+        """The host's directories change with every package, so there each name is watched."""
         directories = []
         for directory in _PROGRAM_DIRS:
             if real := self._resolve(directory):
                 directories += [real] * (real not in directories)
-            else:
+            # From outside another root, its links would lead to the host's files.
+            if not real or self._root.path != "/":
                 self._watch(directory)
         for capability, names in catalog.PROGRAMS.items():
             for name in names:
