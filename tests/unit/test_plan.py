@@ -343,7 +343,8 @@ def through_shim(setting="", host=None, is_read_only=False, driver=DRIVER, **wis
         ({"rules": []}, False, ["access"]),
         ({"host": Host(uses_systemd=True)}, True, []),
         ({"host": Host(uses_systemd=True, uses_crun=True)}, True, ["access"]),
-        ({"host": Host(uses_systemd=True, has_cgroup_v1=True)}, True, ["access"]),
+        ({"host": Host(uses_systemd=True, has_cgroup_v1=True)}, True, ["guard"]),
+        ({"host": Host(uses_systemd=True, has_cgroup_v1=True, uses_crun=True)}, True, ["access"]),
         (
             {
                 "host": Host(uses_systemd=True, has_cgroup_v1=True),
