@@ -185,3 +185,9 @@ def test_the_management_spec_takes_no_node_of_an_earlier_driver(host):
     found = {node.path: node.source for node in management.nodes(Config(), str(root))}
     assert found["/dev/nvidia-uvm"] == f"{root}/dev/nvidia-uvm"
     assert "/dev/nvidia0" in found and "/dev/nvidia-uvm-tools" not in found
+
+
+def test_holders_are_shown_whatever_the_settings(host, gpuhook):
+    host.write_config("not TOML")
+    assert gpuhook("info").returncode == 1
+    assert "nvidia_uvm" in checked(gpuhook("driver", "holders")).stdout

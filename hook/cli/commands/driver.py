@@ -8,6 +8,7 @@ from hook import log
 from hook.cli import cdi_output, output, verdicts
 from hook.cli.help import Group
 from hook.cli.running import settings
+from hook.config import load_or_last_good
 from hook.driver import kernel, platforms, status
 from hook.driver.platforms import discrete
 from hook.errors import InputError, quote
@@ -63,9 +64,9 @@ def wait(timeout: float | None, as_json: bool) -> None:
 @output.json_option
 def show_holders(as_json: bool) -> None:
     """Show the processes and modules that keep the nvidia module loaded."""
-    platforms.require_discrete(
-        settings(read_only=True), "`gpuhook driver holders`", "see `gpuhook ps`"
-    )
+    # No setting bears on the holders, so a broken file does not hide them.
+    config = load_or_last_good(cdi_output.named_config(), read_only=True)
+    platforms.require_discrete(config, "`gpuhook driver holders`", "see `gpuhook ps`")
     found = holders.find()
     if as_json:
         output.print_json(plain(found))
