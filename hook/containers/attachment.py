@@ -15,6 +15,7 @@ from hook.containers.facts import Facts
 from hook.containers.health import Health
 from hook.driver import platforms
 from hook.driver.gpus.inventory import Inventory
+from hook.driver.platforms import discrete
 from hook.errors import ContainerError, DeviceError, InputError, quote
 from hook.request import builder, capabilities, flags
 from hook.request.model import Request
@@ -61,10 +62,9 @@ def attach(
 def detach(
     container: Container, device: Sequence[str], config: Config, dry_run: bool = False
 ) -> Change:
-    if not platforms.is_discrete(config):
-        where = platforms.current(config).TITLE
+    if (platform := platforms.current(config)) is not discrete:
         raise InputError(
-            f"detach has no meaning on {where}, where GPUs share their nodes",
+            f"detach has no meaning on {platform.TITLE}, where GPUs share their nodes",
             "restart the container with the GPUs that it needs",
         )
     names = _request(device, config).devices

@@ -11,6 +11,7 @@ from hook.driver.facts import FEATURE_NODES
 from hook.driver.gpus import cache
 from hook.driver.gpus.inventory import Gpu, Inventory, Need
 from hook.driver.nodes import Node
+from hook.driver.platforms import discrete
 from hook.driver.store import manifest
 from hook.driver.store.manifest import DriverFiles
 from hook.errors import GpuhookError
@@ -79,7 +80,8 @@ def require(config: Config, read_only: bool = False, may_wake: bool = True) -> I
 
 def gather(config: Config, inventory: Inventory | None = None) -> Facts:
     """Without `inventory`, NVML's last answer is used."""
-    version = platforms.current(config).version(config)
+    platform = platforms.current(config)
+    version = platform.version(config)
     if not version:
         return Facts(majors=kernel.majors())
     inventory = inventory or cache.read(migs=False)
@@ -96,7 +98,7 @@ def gather(config: Config, inventory: Inventory | None = None) -> Facts:
             for bus_id in kernel.bus_ids()
             for name in files.list_directory(f"{kernel.PCI_DEVICES}/{bus_id}/drm")
         },
-        platforms.is_discrete(config),
+        platform is discrete,
     )
 
 

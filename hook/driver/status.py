@@ -7,6 +7,7 @@ from hook import files
 from hook.config import Config
 from hook.driver import kernel, origin, platforms, state
 from hook.driver.gpus import cache, inventory
+from hook.driver.platforms import discrete
 from hook.driver.state import State
 from hook.driver.store import manifest, search
 from hook.record import Record
@@ -48,7 +49,8 @@ def of(seen: State, config: Config) -> Status:
         name, message = state.DEGRADED, f"{'; '.join(faults)}; run `gpuhook doctor`"
     elif driver_files and not driver_files.is_installed:
         message += ", on the libraries that the store has retained"
-    is_discrete = platforms.is_discrete(config)
+    platform = platforms.current(config)
+    is_discrete = platform is discrete
     roots = {root: search.installed_versions(root, config) for root in manifest.roots(config)}
     return Status(
         name,
@@ -61,7 +63,7 @@ def of(seen: State, config: Config) -> Status:
         driver_files.root if driver_files else None,
         bool(driver_files and not driver_files.is_installed),
         known.source if known else None,
-        platforms.current(config).NAME,
+        platform.NAME,
     )
 
 

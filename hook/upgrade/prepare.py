@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from hook import log
 from hook.config import Config
 from hook.driver import gate, kernel, origin, platforms
+from hook.driver.platforms import discrete
 from hook.errors import GpuhookError, UnavailableError
 from hook.upgrade import driver_container, freeing, holders, unloading
 from hook.upgrade.decision import BUSY, INSTALL, UNLOAD, Facts, Options, Step, decide
@@ -20,8 +21,8 @@ if TYPE_CHECKING:
 
 
 def observe(config: Config, options: Options) -> Facts:
-    if not platforms.is_discrete(config):
-        return Facts(platforms.current(config).version(config) or "of the system", is_hosts=True)
+    if (platform := platforms.current(config)) is not discrete:
+        return Facts(platform.version(config) or "of the system", is_hosts=True)
     _await_settled(options.timeout)
     if not kernel.init_state():
         return Facts(None, options.goes_by_digest() and origin.host_can_load(config))

@@ -5,6 +5,7 @@ from hook.cli import injection, output
 from hook.cli.running import settings
 from hook.driver import platforms
 from hook.driver.facts import Wanted
+from hook.driver.platforms import discrete
 
 
 @click.command("info")
@@ -29,7 +30,7 @@ def command(as_json: bool) -> None:
         return
     fields = {"Driver": files.version, "CUDA": files.cuda, "Root": files.root}
     nodes = {gpu.key(): f"/dev/nvidia{gpu.minor}" for gpu in found.gpus if gpu.minor is not None}
-    if not platforms.is_discrete(config):
+    if platform is not discrete:
         fields = {"Platform": platform.NAME, **fields}
         each_gpu = platform.devices(config, driver, Wanted(found.gpus)).gpus
         nodes |= {key: own.node.path for key, own in each_gpu.items()}
